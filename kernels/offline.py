@@ -1,0 +1,96 @@
+"""Compile kernels for a GPU that is not here, through the real launchers. TRITON_INTERPRET must be unset."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+from triton.runtime import driver
+
+from kvquant import PagedQuantCache, backends
+from kvquant.kernels import launch
+from kvquant.kernels.settings import A100, H100, Card
+
+CARDS = {80: A100, 86: Card(82, 102_400), 89: Card(128, 102_400), 90: H100}
+RESERVED_SHARED = 1024  # bytes that the driver keeps for each program
+
+
+class _Driver:
+    """Stands in for Triton's CUDA driver. It enforces the card's shared memory and records launches."""
+
+    def __init__(self, arch: int) -> None:
+        self.arch, self.utils = arch, self
+
+    def get_current_device(self) -> int:
+        return 1000 + self.arch  # Triton caches kernels per device, which keeps the targets apart
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.arch, 32)
+
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        return {"max_shared_mem": CARDS[self.arch].shared_bytes - RESERVED_SHARED}
+
+    def load_binary(self, *args: Any) -> tuple[int, int, int, int, int]:
+        return 1, 1, 0, 0, 1024  # module, function, registers, spills, most threads
+
+    def unload_module(self, module: int) -> None:
+        pass
+
+    def launcher_cls(self, source: Any, metadata: Any) -> Any:
+        return lambda *args: None
+
+
+@contextmanager
+def offline(arch: int) -> Iterator[list[CompiledKernel]]:
+    """Within this block a Triton cache on the CPU compiles for sm_`arch` and runs nothing. Yields the launches."""
+    launches: list[CompiledKernel] = []
+    card = CARDS[arch]
+    previous = driver._active
+    driver.set_active(_Driver(arch))
+    try:
+        with (
+            mock.patch.object(CompiledKernel, "launch_metadata", lambda kernel, *args: launches.append(kernel)),
+            mock.patch.object(backends, "check", lambda name, device: None),
+            mock.patch.object(launch, "card_of", lambda device: card),
+        ):
+            backends.load.cache_clear()
+            yield launches
+    finally:
+        backends.load.cache_clear()
+        launch.known_kernels.cache_clear()
+        driver.set_active(previous)
+
+
+def compile_step(
+    arch: int,
+    format: str,
+    q_heads: int = 32,
+    kv_heads: int = 8,
+    head_dim: int = 128,
+    tokens: int = 1,
+    dtype: torch.dtype = torch.bfloat16,
+    options: bool = False,
+) -> dict[str, CompiledKernel]:
+    """The kernels of one step by name, with every attention option on or off."""
+    with offline(arch) as launches:
+        window = 1000 if options else None
+        cache = PagedQuantCache(
+            1, kv_heads, head_dim, format, max_tokens=4096, window=window, dtype=dtype, device="cpu", backend="triton"
+        )
+        cache.begin_step({cache.add_sequence(): tokens})
+        q, k, v = (torch.empty(tokens, heads, head_dim, dtype=dtype) for heads in (q_heads, kv_heads, kv_heads))
+        if options:
+            cache.layers[0](
+                q, k, v, softcap=30.0, sinks=torch.empty(q_heads), alibi_slopes=torch.empty(q_heads), return_lse=True
+            )
+        else:
+            cache.layers[0](q, k, v)
+    return {kernel.name: kernel for kernel in launches}

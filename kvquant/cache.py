@@ -1,0 +1,342 @@
+"""PagedQuantCache: the allocator, the layers' tensors and the steps that join them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvquant import backends, checks, inputs, memory, saved, storage, transfer
+from kvquant.allocator import Allocator, Sequence, Step
+from kvquant.checks import FormatSpec
+from kvquant.errors import StepError
+from kvquant.kernels.calls import Storage
+from kvquant.kernels.layout import PAGE
+from kvquant.layer import PENDING, Layer, Shared
+from kvquant.plan import Plan
+from kvquant.sizing import CacheShape, LayerShape
+
+ASSUMED_GROUP = 8  # query heads per KV head that max_bytes leaves scratch for, if num_q_heads is not given
+
+
+class PagedQuantCache:
+    """A paged KV cache at INT8, FP8 or INT4 that runs attention itself. One thread may use it at a time.
+
+    `format` is a name, a (keys, values) tuple of names, or a list of those with one per layer. `window`
+    is a number of tokens, or a list with None for full attention. The pool holds `max_tokens` over all
+    sequences, or as many as fit `max_bytes`. `max_context` bounds one sequence, and so the page table.
+    """
+
+    def __init__(
+        self,
+        num_layers: int,
+        num_kv_heads: int,
+        head_dim: int,
+        format: FormatSpec | list[FormatSpec] = "int8",
+        *,
+        max_tokens: int | None = None,
+        max_seqs: int = 1,
+        max_bytes: int | None = None,
+        max_context: int | None = None,
+        num_q_heads: int | None = None,
+        window: int | list[int | None] | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+        device: torch.device | str | int | None = None,
+        backend: str | None = None,
+    ) -> None:
+        num_layers = checks.whole("num_layers", num_layers, 1, checks.MAX_LAYERS)
+        num_kv_heads = checks.whole("num_kv_heads", num_kv_heads, 1, checks.MAX_HEADS)
+        records = checks.per_layer("format", format, num_layers, lambda spec: checks.parse_record(head_dim, spec))
+        windows = checks.per_layer("window", window, num_layers, checks.parse_window)
+        if num_q_heads is not None and checks.whole("num_q_heads", num_q_heads, 1, checks.MAX_HEADS) % num_kv_heads:
+            raise ValueError(f"num_q_heads must be a multiple of num_kv_heads={num_kv_heads}, got {num_q_heads}")
+        if (max_tokens is None) == (max_bytes is None):
+            raise ValueError(f"exactly one of max_tokens and max_bytes must be given, got {max_tokens} and {max_bytes}")
+        inputs.check_dtype(dtype)
+        self.dtype, self.device = dtype, storage.parse_device(device)
+        self.backend = backends.default(self.device) if backend is None else backend
+        backends.check(self.backend, self.device)
+        self._card = backends.load(self.backend).card_of(self.device)
+
+        shape = CacheShape(
+            tuple(LayerShape(num_kv_heads, *layer) for layer in zip(records, windows, strict=True)),
+            PAGE if max_tokens is None else checks.whole("max_tokens", max_tokens, 1, checks.MAX_TOKENS),
+            checks.whole("max_seqs", max_seqs, 1, checks.MAX_SEQS),
+            None if max_context is None else checks.whole("max_context", max_context, 1, checks.MAX_CONTEXT),
+            dtype.itemsize,
+        )
+        budget_heads = num_q_heads or ASSUMED_GROUP * num_kv_heads
+        if max_bytes is not None:
+            shape = shape.fitted(
+                checks.whole("max_bytes", max_bytes),
+                lambda x: x.storage_bytes() + x.plan_bytes() + 4 * budget_heads * self._scratch_floats(x),
+            )
+        storage.check_room(shape, self.device)
+        self._shape, self._windows = shape, shape.windows
+        self._allocator = Allocator(shape)
+        self._shared = Shared(self._allocator, self.backend, num_q_heads)
+        if max_bytes is not None:
+            self._shared.scratch_limit = budget_heads * self._scratch_floats(shape)
+        self._backups: list[transfer.Backup] = []
+        self._tables: list[Tensor] = []
+        self.layers: tuple[Layer, ...] = ()
+        self._allocate(shape)
+
+    @classmethod
+    def from_config(
+        cls, config: Any, format: FormatSpec | list[FormatSpec] = "int8", *, tp: int = 1, **options: Any
+    ) -> PagedQuantCache:
+        """A cache for one of `tp` ranks, with a layer for each of the model's layers that has keys and values of its own.
+
+        `config` is a model id, a path, a dict or a transformers config. `options` are the constructor's.
+        """
+        from kvquant.configs import read_architecture
+
+        return cls(format=format, **read_architecture(config).per_rank(tp).cache_arguments() | options)
+
+    def _scratch_floats(self, shape: CacheShape) -> int:
+        return shape.partial_floats(1, self._card) if self.backend == "triton" else 0
+
+    def _allocate(self, shape: CacheShape) -> None:
+        """Make or enlarge the tensors, a layer at a time. If memory runs out on the way, each layer stays usable."""
+        size = shape.max_seqs, shape.table_width
+        old_tables = self._tables or [None] * len(self._windows)
+        self._tables = [storage.allocate(size, torch.int32, self.device, old) for old in old_tables]
+        layers = list(self.layers)
+        for layer in layers:
+            layer.storage = layer.storage._replace(table=self._tables[self._windows.index(layer.window)])
+        plans = [
+            Plan(shape.max_seqs, shape.workers(window, self._card), window, self.device) for window in self._windows
+        ]
+        for index, layer_shape in enumerate(shape.layers):
+            pool, old = self._windows.index(layer_shape.window), layers[index].storage if self.layers else None
+            pages = shape.pool_pages(layer_shape.window)
+            both = storage.allocate_layer(layer_shape, pages, shape.max_seqs, self.dtype, self.device, old)
+            tensors = Storage(*both, self._tables[pool], layer_shape.record)
+            if self.layers:
+                layers[index].storage = tensors
+            else:
+                layers.append(Layer(index, tensors, plans[pool], self._shared, layers[-1] if layers else None))
+        for layer in layers:
+            layer.plan = plans[self._windows.index(layer.window)]
+        self.layers, self._plans, self._shape = tuple(layers), plans, shape
+        self._allocator.grow(shape)
+        self._shared.scratch, self._shared.scratch_floats = None, self._scratch_floats(shape)
+        if self._shared.q_heads is not None:
+            self._shared.reserve_scratch(self._shared.q_heads, self.device)
+
+    def __repr__(self) -> str:
+        formats = sorted({layer.format for layer in self.layers})
+        return (
+            f"PagedQuantCache({len(self.layers)} layers, {'+'.join(formats)}, {len(self.sequences)} of {self.max_seqs}"
+            f" sequences, max_tokens={self.max_tokens}, backend={self.backend!r}, device='{self.device}')"
+        )
+
+    @property
+    def max_tokens(self) -> int:
+        return self._shape.max_tokens
+
+    @property
+    def max_seqs(self) -> int:
+        return self._shape.max_seqs
+
+    @property
+    def sequences(self) -> list[int]:
+        return list(self._allocator.sequences)
+
+    def length(self, seq: int) -> int:
+        return self._allocator[seq].length
+
+    def memory(self) -> memory.MemoryReport:
+        scratch = [backup.contents for backup in self._backups] + [self._shared.scratch]
+        return memory.report(self.layers, self._allocator, self._shape, sum(x.nbytes for x in scratch if x is not None))
+
+    def tensors(self) -> list[Tensor]:
+        """The device tensors that steps read and write. Only `grow` moves them."""
+        own = [tensor for layer in self.layers for tensor in (layer.storage.pages, layer.storage.recent)]
+        scratch = [] if self._shared.scratch is None else [self._shared.scratch]
+        return own + self._tables + [plan.tensor for plan in self._plans] + scratch
+
+    def _unfinished(self) -> Layer | None:
+        """The first layer that an eager step still waits for. A step without tokens waits for none."""
+        tokens = self._plans[0].tokens
+        if self._shared.step is not None and not self._shared.graph_step and tokens:
+            for layer in self.layers:
+                if layer.rows < tokens:
+                    return layer
+        return None
+
+    def _require_finished(self, call: str) -> None:
+        if layer := self._unfinished():
+            state = (
+                "has not been called"
+                if layer.rows == PENDING
+                else f"got {layer.rows} of its {layer.plan.tokens} tokens"
+            )
+            raise StepError(
+                f"{call} needs the step to be finished, but layer {layer.index} {state}: finish it or call abort_step()"
+            )
+
+    def _end_step(self) -> None:
+        """A graph replayed from here until the next `begin_step` sees only padding."""
+        if self._shared.step is not None:
+            for plan in self._plans:
+                plan.fill([], [], [], [], append=True)
+        self._shared.step, self._backups = None, []
+
+    def _upload_pages(self, pool: int, rows: Iterable[tuple[Sequence, int]]) -> None:
+        """Bring the page table up to date for each sequence, from the given page on."""
+        table = self._tables[pool]
+        places: list[int] = []
+        ids: list[int] = []
+        for sequence, start in rows:
+            entries = sequence.lists[pool].entries(start)
+            place = sequence.slot * table.shape[1] + start
+            places += range(place, place + len(entries))
+            ids += entries
+        if ids:
+            index, values = transfer.to_device([places, ids], self.device)
+            table.put_(index, values.int())
+
+    def _upload_sequences(self, sequences: list[Sequence]) -> None:
+        for pool in range(len(self._tables)):
+            self._upload_pages(pool, [(sequence, sequence.lists[pool].first) for sequence in sequences])
+
+    def add_sequence(self) -> int:
+        """A new, empty sequence. Ids are never reused."""
+        return self._allocator.add()
+
+    def free(self, seq: int) -> None:
+        self._allocator.free(seq)
+
+    def begin_step(self, counts: Mapping[int, int], *, graph_rows: int | None = None, append: bool = True) -> None:
+        """Announce a forward pass: new tokens per sequence, packed in this order. Lengths advance here.
+
+        Pass `graph_rows` before capturing or replaying a decode graph of that many rows. With
+        `append=False` the tokens only ask: layers are called as `layer(q)`, and see all that is cached.
+        """
+        self._require_finished("begin_step")
+        if self._shared.graph_step:
+            self._shared.step = self._shared.step and self._shared.step._replace(undoable=False)
+        sequences, numbers = self._allocator.parse(counts)
+        if graph_rows is not None:
+            if len(numbers) > checks.whole("graph_rows", graph_rows):
+                raise ValueError(f"counts must have at most graph_rows={graph_rows} sequences, got {len(numbers)}")
+            if sum(numbers) != len(numbers):
+                raise ValueError(f"counts must all be 1 when graph_rows is given, got {max(numbers)}")
+        checks.whole("the step's tokens", sum(numbers), 0, checks.MAX_STEP_PAIRS)
+        step = self._allocator.begin(sequences, numbers, append)
+        self._backups = []
+        try:
+            self._backups = transfer.back_up(step, self.layers, self._windows)
+            if step.changes:
+                for pool in range(len(self._tables)):
+                    self._upload_pages(pool, [(c.sequence, c.open_page) for c in step.changes if c.pool == pool])
+            slots, floors = [s.slot for s in sequences], [s.floor for s in sequences]
+            for plan in self._plans:
+                plan.fill(slots, step.lengths, numbers, floors, append)
+        except BaseException:
+            self._undo(step)
+            raise
+        self._shared.step, self._shared.graph_step = step, graph_rows is not None
+        for layer in self.layers:
+            layer.rows = PENDING
+
+    def _undo(self, step: Step) -> None:
+        self._allocator.undo(step)
+        for backup in self._backups:
+            backup.restore()
+        self._shared.step = step
+        self._end_step()
+        self._upload_sequences([sequence for sequence in step.sequences if sequence.live])
+
+    def abort_step(self) -> bool:
+        """Undo an unfinished step, or the latest graph step, exactly. Returns whether there was one."""
+        step = self._shared.step
+        if step is None or not (step.undoable if self._shared.graph_step else self._unfinished()):
+            return False
+        self._undo(step)
+        return True
+
+    def fork(self, seq: int) -> int:
+        """A new sequence with the same tokens, sharing the full pages."""
+        self._require_finished("fork")
+        new = self._allocator.fork(seq)
+        self._end_step()
+        parent, child = self._allocator[seq], self._allocator[new]
+        for layer in self.layers:
+            layer.storage.recent[child.slot] = layer.storage.recent[parent.slot]
+        for table, pages in zip(self._tables, child.lists, strict=True):
+            held = slice(pages.first, pages.first + len(pages.ids))
+            table[child.slot, held] = table[parent.slot, held]
+        return new
+
+    def truncate(self, seq: int, length: int) -> None:
+        """Keep the first `length` tokens. Within 32 tokens of the greatest length reached, this is exact."""
+        self._require_finished("truncate")
+        sequence = self._allocator[seq]
+        length = self._allocator.check_truncation(sequence, length)
+        self._end_step()
+        if length % PAGE and sequence.ring_floor > length // PAGE:
+            for layer in self.layers:
+                storage.reopen(layer.storage, sequence.slot, length // PAGE)
+        self._allocator.truncate(sequence, length)
+
+    def _export(self, call: str, seq: int) -> saved.SavedSequence:
+        self._require_finished(call)
+        return transfer.export(
+            self._allocator[seq], self.layers, self._windows, saved.describe(self._shape, self.dtype)
+        )
+
+    def _import(self, sequence: saved.SavedSequence, name: str) -> int:
+        seq = self._allocator.add(sequence.length, sequence.floor, sequence.first_pages(self._shape, self.dtype, name))
+        self._end_step()
+        try:
+            transfer.fill(self._allocator[seq], self.layers, self._windows, sequence)
+            self._upload_sequences([self._allocator[seq]])
+        except BaseException:
+            self.free(seq)
+            raise
+        return seq
+
+    def offload(self, seq: int) -> saved.SavedSequence:
+        """Move a sequence to host memory, bit for bit, and free it here."""
+        sequence = self._export("offload", seq)
+        self.free(seq)
+        return sequence
+
+    def restore(self, sequence: saved.SavedSequence) -> int:
+        """Bring an offloaded sequence back, as a new sequence."""
+        self._require_finished("restore")
+        if not isinstance(sequence, saved.SavedSequence):
+            raise TypeError(f"sequence must be what offload returned, got {type(sequence).__name__}")
+        return self._import(sequence, "sequence")
+
+    def save(self, seq: int, path: saved.FilePath) -> None:
+        """Write a sequence to a safetensors file, atomically."""
+        saved.write(self._export("save", seq), path)
+
+    def load(self, path: saved.FilePath) -> int:
+        """Read a saved sequence, as a new sequence."""
+        self._require_finished("load")
+        return self._import(saved.read(path), repr(str(path)))
+
+    def grow(self, *, max_tokens: int | None = None, max_seqs: int | None = None) -> None:
+        """Enlarge the pool, a layer at a time. The tensors move, so graphs must be captured again."""
+        self._require_finished("grow")
+        shape = replace(
+            self._shape,
+            max_tokens=checks.whole(
+                "max_tokens", self.max_tokens if max_tokens is None else max_tokens, self.max_tokens, checks.MAX_TOKENS
+            ),
+            max_seqs=checks.whole(
+                "max_seqs", self.max_seqs if max_seqs is None else max_seqs, self.max_seqs, checks.MAX_SEQS
+            ),
+        )
+        storage.check_room(shape, self.device)
+        self._end_step()
+        self._shared.scratch_limit = None
+        self._allocate(shape)

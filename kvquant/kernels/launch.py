@@ -1,0 +1,170 @@
+"""The Triton back end: at most one decode launch, one prefill launch and one finishing launch a step."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvquant.kernels import interpreter, settings
+from kvquant.kernels.arguments import INTERPRETED, Layer, Outputs, Spec, Strided
+from kvquant.kernels.calls import Options, Schedule, Storage
+from kvquant.kernels.decode import decode
+from kvquant.kernels.finish import finish
+from kvquant.kernels.layout import PAGE, Record
+from kvquant.kernels.prefill import prefill
+
+_NO_OPTIONS = Options(1.0, None, None, None, None)
+_NO_OUTPUTS = Outputs(None, None)
+
+if INTERPRETED:
+    interpreter.repair()
+
+
+@cache
+def card_of(device: torch.device) -> settings.Card:
+    if device.type != "cuda":
+        return settings.INTERPRETER
+    properties = torch.cuda.get_device_properties(device)
+    return settings.Card(properties.multi_processor_count, properties.shared_memory_per_multiprocessor)
+
+
+@cache
+def _spec(
+    record: Record,
+    kv_heads: int,
+    group: int,
+    task_tokens: int,
+    chunked: bool,
+    merge_heads: int,
+    element_bytes: int,
+    card: settings.Card,
+) -> Spec:
+    chosen = settings.launch_settings(record, task_tokens * group, element_bytes, card)
+    return Spec(record, kv_heads, group, task_tokens, chunked, merge_heads, chosen)
+
+
+def _signature(step: tuple[Strided, Strided, Strided, Layer], options: Options, outputs: Outputs) -> Hashable:
+    """All that Triton specializes these arguments on. Outputs and scratch are whole allocations, so they are aligned."""
+    q, k, v, layer = step
+    tensors = [q.ptr, k.ptr, v.ptr, *layer]
+    per_head = [x if x is None else (x.dtype, x.data_ptr() & 15) for x in options[3:]]
+    return (
+        *(q.ptr.device, q.ptr.dtype, q[1:], k[1:], v[1:], *[x.data_ptr() & 15 for x in tensors]),
+        *(options.softcap is None, options.window, *per_head, outputs.out_ptr is None, outputs.lse_ptr is None),
+    )
+
+
+def _launch(
+    kernel: Any, known: dict[Any, Any], grid: tuple[int, int, int], warps: int, stages: int, *args: Any
+) -> None:
+    """A repeated launch goes straight to the compiled kernel: Triton's own lookup costs more than the launch."""
+    compiled = known.get(kernel.fn)
+    if compiled is None:
+        # Fusing multiplies into adds would make the stored bytes depend on the compiler's choices.
+        known[kernel.fn] = kernel[grid](
+            *args, num_warps=warps, num_stages=stages, enable_fp_fusion=kernel is not finish
+        )
+    else:
+        compiled[grid](*args)
+
+
+@lru_cache(maxsize=256)
+def known_kernels(spec: Spec, signature: Hashable) -> dict[Any, Any]:
+    return {}
+
+
+def _run(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    storage: Storage,
+    schedule: Schedule,
+    options: Options,
+    outputs: Outputs,
+    scratch: Tensor | None,
+) -> None:
+    pages, recent, table, record = storage
+    device = pages.device
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):  # Triton launches on the current device, not on its arguments'
+            return _run(q, k, v, storage, schedule, options, outputs, scratch)
+    rows, q_heads, _ = q.shape
+    if rows == 0:
+        return None
+    plan, workers, task_tokens, chunked = schedule
+    num_pages, kv_heads, _ = pages.shape
+    slots, table_width = table.shape
+    one_token = task_tokens == 1 and not chunked
+    tasks = min(rows, slots if one_token else plan.shape[0] - 2)
+    card = card_of(device)
+    merge_heads = settings.merge_heads(tasks * task_tokens * q_heads, card)
+    spec = _spec(record, kv_heads, q_heads // kv_heads, task_tokens, chunked, merge_heads, q.element_size(), card)
+    chosen = spec.settings
+
+    step = Strided(q, *q.stride()), Strided(k, *k.stride()), Strided(v, *v.stride()), Layer(plan, pages, recent, table)
+    known = known_kernels(spec, _signature(step, options, outputs))
+    bounds = rows, num_pages, table_width
+    mergers = 0
+    if outputs.out_ptr is not None:
+        if task_tokens:
+            floats = (workers + tasks) * task_tokens * q_heads * spec.partial_width
+            if scratch is None or scratch.numel() < floats:
+                scratch = torch.empty(floats, dtype=torch.float32, device=device)
+            _launch(
+                decode, known, (kv_heads * spec.decode_tiles, workers, 1), 1, 1, *step, options, scratch, *bounds, spec
+            )
+            mergers = tasks * task_tokens * spec.merge_tiles
+        if chunked:
+            grid = rows * spec.group // chosen.prefill_columns + tasks, kv_heads, 1
+            _launch(
+                prefill,
+                known,
+                grid,
+                chosen.prefill_warps,
+                chosen.prefill_stages,
+                *step,
+                options,
+                outputs,
+                *bounds,
+                spec,
+            )
+    writers = kv_heads * (tasks if one_token else rows // PAGE + tasks)
+    grid = writers + mergers, 1, 1
+    _launch(
+        finish,
+        known,
+        grid,
+        chosen.finish_warps,
+        1,
+        *step,
+        options,
+        outputs,
+        scratch if mergers else None,
+        *bounds,
+        writers,
+        spec,
+    )
+    return None
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    storage: Storage,
+    schedule: Schedule,
+    options: Options,
+    out: Tensor,
+    lse: Tensor | None,
+    scratch: Tensor | None,
+) -> None:
+    """Attend into contiguous `out` and `lse`, then store k and v."""
+    _run(q, k, v, storage, schedule, options, Outputs(out, lse), scratch)
+
+
+def store(k: Tensor, v: Tensor, storage: Storage, schedule: Schedule) -> None:
+    _run(k, k, v, storage, schedule, _NO_OPTIONS, _NO_OUTPUTS, None)

@@ -1,0 +1,73 @@
+"""Copying a sequence's bytes out of a cache's layers and back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence as Many
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvquant.allocator import Sequence, Step
+from kvquant.kernels.layout import PAGE, RING, ROLLBACK
+from kvquant.layer import Layer
+from kvquant.plan import staged
+from kvquant.reference.tokens import ring_slots
+from kvquant.saved import SavedSequence
+
+
+def to_device(numbers: Many[int] | Many[Many[int]], device: torch.device) -> Tensor:
+    return staged(np.array(numbers, dtype=np.int64), device).to(device, non_blocking=True)
+
+
+def _full_pages(sequence: Sequence, windows: list[int | None], device: torch.device) -> dict[int | None, Tensor]:
+    return {
+        window: to_device(pages.ids[: sequence.length // PAGE - pages.first], device)
+        for window, pages in zip(windows, sequence.lists, strict=True)
+    }
+
+
+def export(sequence: Sequence, layers: Many[Layer], windows: list[int | None], layout: dict[str, Any]) -> SavedSequence:
+    device, floor = layers[0].storage.pages.device, sequence.ring_floor
+    ids = _full_pages(sequence, windows, device)
+    unused = ring_slots(sequence.length, floor * PAGE + RING, device)
+    pages = [layer.storage.pages[ids[layer.window]].cpu() for layer in layers]
+    recent = [layer.storage.recent[sequence.slot].index_fill(2, unused, 0).cpu() for layer in layers]
+    return SavedSequence(layout, sequence.length, floor, pages, recent)
+
+
+def fill(sequence: Sequence, layers: Many[Layer], windows: list[int | None], saved: SavedSequence) -> None:
+    device = layers[0].storage.pages.device
+    ids = _full_pages(sequence, windows, device)
+    for layer, pages, recent in zip(layers, saved.pages, saved.recent, strict=True):
+        layer.storage.pages.index_copy_(0, ids[layer.window], pages.to(device))
+        layer.storage.recent[sequence.slot] = recent
+
+
+class Backup(NamedTuple):
+    """Rows of a tensor that a step will overwrite and `abort_step` would need."""
+
+    target: Tensor
+    rows: Tensor
+    contents: Tensor
+
+    def restore(self) -> None:
+        self.target.index_copy_(0, self.rows, self.contents)
+
+
+def back_up(step: Step, layers: Many[Layer], windows: list[int | None]) -> list[Backup]:
+    """Decode steps need none: the ring's spare slots take their tokens."""
+    targets = []
+    if step.append and max(step.counts, default=0) > ROLLBACK:
+        steps = zip(step.sequences, step.lengths, step.counts, strict=True)
+        if slots := [sequence.slot for sequence, length, count in steps if length and count > ROLLBACK]:
+            targets.append((slots, [layer.storage.recent for layer in layers]))
+    for window, pages in zip(windows, step.reused, strict=False):
+        if pages:
+            targets.append((pages, [layer.storage.pages for layer in layers if layer.window == window]))
+    backups = []
+    for numbers, tensors in targets:
+        rows = to_device(numbers, tensors[0].device)
+        backups += [Backup(tensor, rows, tensor[rows]) for tensor in tensors]
+    return backups
