@@ -58,7 +58,7 @@ def offline(arch: int) -> Iterator[list[CompiledKernel]]:
     try:
         with (
             mock.patch.object(CompiledKernel, "launch_metadata", lambda kernel, *args: launches.append(kernel)),
-            mock.patch.object(backends, "check", lambda name, device: None),
+            mock.patch.object(backends, "check_triton"),
             mock.patch.object(launch, "card_of", lambda device: card),
         ):
             backends.load.cache_clear()

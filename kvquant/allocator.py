@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any, NamedTuple
 
 from kvquant import checks
 from kvquant.errors import OutOfPagesError, OutOfSequencesError
 from kvquant.kernels.layout import PAGE, RING, ROLLBACK
-from kvquant.sizing import CacheShape, first_kept_page, pages_for
+from kvquant.sizing import CacheShape, pages_for
 
 NO_PAGE = -1
 
@@ -109,7 +109,7 @@ class Allocator:
         self.pools = [Pool(window) for window in shape.windows]
         self.sequences: dict[int, Sequence] = {}
         self._slots = Pool(None)
-        self._ids = count()
+        self._next_id = 0
         self.grow(shape)
 
     def grow(self, shape: CacheShape) -> None:
@@ -140,7 +140,7 @@ class Allocator:
         for pool, first in wanted:
             pool.require(pages_for(length) - first)
         lists = [PageList(first, [pool.take() for _ in range(first, pages_for(length))]) for pool, first in wanted]
-        seq = next(self._ids)
+        seq, self._next_id = self._next_id, self._next_id + 1
         self.sequences[seq] = Sequence(self._slots.take(), lists, length, floor)
         return seq
 
@@ -184,7 +184,7 @@ class Allocator:
 
     def _change(self, sequence: Sequence, index: int, end: int) -> Change:
         pool, pages = self.pools[index], sequence.lists[index]
-        first = max(pages.first, first_kept_page(end, pool.window))
+        first = max(pages.first, self._shape.first_kept_page(end, pool.window))
         dropped = pages.ids[: first - pages.first]
         kept = len(pages.ids) - len(dropped)
         shared_open_page = kept and sequence.length % PAGE and pool.references[pages.ids[-1]] > 1
@@ -207,10 +207,10 @@ class Allocator:
         return [page for page in freed if pool.references[page]]
 
     def _quiet_until(self, sequence: Sequence) -> int:
-        limit = min(pages_for(sequence.length) * PAGE, self._shape.context_limit)
+        limit = pages_for(sequence.length) * PAGE
         for pool, pages in zip(self.pools, sequence.lists, strict=True):
             if pool.window is not None:
-                limit = min(limit, (pages.first + 1) * PAGE + pool.window + ROLLBACK - 1)
+                limit = min(limit, (pages.first + 1) * PAGE + pool.window + self._shape.max_rollback - 1)
         return limit
 
     def parse(self, counts: Mapping[int, int]) -> tuple[list[Sequence], list[int]]:
@@ -231,13 +231,14 @@ class Allocator:
     def begin(self, sequences: list[Sequence], counts: list[int], append: bool = True) -> Step:
         """Advance the lengths and find their pages, or raise and change nothing."""
         lengths = [sequence.length for sequence in sequences]
+        ends = list(map(operator.add, lengths, counts)) if append else lengths
+        self._check_length(max(ends, default=0))
+        checks.whole("the sum of counts", sum(counts), 0, checks.MAX_STEP_PAIRS)
         if not append:
             return Step(sequences, lengths, counts, [], [], append)
-        ends = [length + n for length, n in zip(lengths, counts, strict=True)]
         busy = [(sequence, end) for sequence, end in zip(sequences, ends, strict=True) if end > sequence.quiet_until]
         by_pool: list[list[Change]] = []
         if busy:
-            self._check_length(max(ends))
             by_pool = [[self._change(sequence, i, end) for sequence, end in busy] for i in range(len(self.pools))]
             for pool, changes in zip(self.pools, by_pool, strict=True):
                 pool.require(sum(change.added for change in changes), _released(changes))

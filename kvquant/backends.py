@@ -35,26 +35,26 @@ def load(name: str) -> Backend:
     return Backend(launch.attend, launch.store, launch.card_of)
 
 
-def default(device: torch.device) -> str:
-    return "triton" if device.type == "cuda" else "reference"
+def choose(name: str | None, device: torch.device) -> str:
+    """The back end's name, once it is known to run on `device`."""
+    if name is None:
+        name = "triton" if device.type == "cuda" else "reference"
+    if name not in ("triton", "reference"):
+        raise ValueError(f"backend must be 'triton' or 'reference', got {name!r}")
+    if name == "triton" and not torch.compiler.is_compiling():
+        check_triton(device)
+    return name
 
 
 @cache
-def check(name: str, device: torch.device) -> None:
-    if name not in ("triton", "reference"):
-        raise ValueError(f"backend must be 'triton' or 'reference', got {name!r}")
-    load(name)
-    if name == "triton":
-        from kvquant.kernels.arguments import INTERPRETED
+def check_triton(device: torch.device) -> None:
+    load("triton")
+    from kvquant.kernels.arguments import INTERPRETED
 
-        if device.type != "cuda" and not INTERPRETED:
-            raise ValueError(
-                f"backend='triton' needs a CUDA device, or TRITON_INTERPRET=1 set before Triton is imported, got {device}"
-            )
-        if device.type == "cuda" and (found := torch.cuda.get_device_capability(device)) < (8, 0):
-            raise ValueError(
-                f"backend='triton' needs compute capability 8.0 or more, got {found}: pass backend='reference'"
-            )
+    if device.type != "cuda" and not INTERPRETED:
+        raise ValueError(f"backend='triton' needs CUDA, or TRITON_INTERPRET=1 before Triton is imported, got {device}")
+    if device.type == "cuda" and (found := torch.cuda.get_device_capability(device)) < (8, 0):
+        raise ValueError(f"backend='triton' needs compute capability 8.0, got {found}: pass backend='reference'")
 
 
 def _outputs(q: Tensor, return_lse: bool) -> tuple[Tensor, Tensor | None]:

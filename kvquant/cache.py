@@ -14,7 +14,7 @@ from kvquant.allocator import Allocator, Sequence, Step
 from kvquant.checks import FormatSpec
 from kvquant.errors import StepError
 from kvquant.kernels.calls import Storage
-from kvquant.kernels.layout import PAGE
+from kvquant.kernels.layout import PAGE, ROLLBACK
 from kvquant.layer import PENDING, Layer, Shared
 from kvquant.plan import Plan
 from kvquant.sizing import CacheShape, LayerShape
@@ -28,6 +28,7 @@ class PagedQuantCache:
     `format` is a name, a (keys, values) tuple of names, or a list of those with one per layer. `window`
     is a number of tokens, or a list with None for full attention. The pool holds `max_tokens` over all
     sequences, or as many as fit `max_bytes`. `max_context` bounds one sequence, and so the page table.
+    Windowed layers keep `max_rollback` tokens behind their window, for `truncate`.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class PagedQuantCache:
         max_context: int | None = None,
         num_q_heads: int | None = None,
         window: int | list[int | None] | None = None,
+        max_rollback: int = ROLLBACK,
         dtype: torch.dtype = torch.bfloat16,
         device: torch.device | str | int | None = None,
         backend: str | None = None,
@@ -57,8 +59,7 @@ class PagedQuantCache:
             raise ValueError(f"exactly one of max_tokens and max_bytes must be given, got {max_tokens} and {max_bytes}")
         inputs.check_dtype(dtype)
         self.dtype, self.device = dtype, storage.parse_device(device)
-        self.backend = backends.default(self.device) if backend is None else backend
-        backends.check(self.backend, self.device)
+        self.backend = backends.choose(backend, self.device)
         self._card = backends.load(self.backend).card_of(self.device)
 
         shape = CacheShape(
@@ -67,6 +68,7 @@ class PagedQuantCache:
             checks.whole("max_seqs", max_seqs, 1, checks.MAX_SEQS),
             None if max_context is None else checks.whole("max_context", max_context, 1, checks.MAX_CONTEXT),
             dtype.itemsize,
+            checks.whole("max_rollback", max_rollback, ROLLBACK, checks.MAX_CONTEXT),
         )
         budget_heads = num_q_heads or ASSUMED_GROUP * num_kv_heads
         if max_bytes is not None:
@@ -227,7 +229,6 @@ class PagedQuantCache:
                 raise ValueError(f"counts must have at most graph_rows={graph_rows} sequences, got {len(numbers)}")
             if sum(numbers) != len(numbers):
                 raise ValueError(f"counts must all be 1 when graph_rows is given, got {max(numbers)}")
-        checks.whole("the step's tokens", sum(numbers), 0, checks.MAX_STEP_PAIRS)
         step = self._allocator.begin(sequences, numbers, append)
         self._backups = []
         try:
@@ -324,17 +325,21 @@ class PagedQuantCache:
         self._require_finished("load")
         return self._import(saved.read(path), repr(str(path)))
 
-    def grow(self, *, max_tokens: int | None = None, max_seqs: int | None = None) -> None:
+    def grow(
+        self, *, max_tokens: int | None = None, max_seqs: int | None = None, max_rollback: int | None = None
+    ) -> None:
         """Enlarge the pool, a layer at a time. The tensors move, so graphs must be captured again."""
         self._require_finished("grow")
+
+        def larger(name: str, value: int | None, limit: int) -> int:
+            current: int = getattr(self._shape, name)
+            return current if value is None else checks.whole(name, value, current, limit)
+
         shape = replace(
             self._shape,
-            max_tokens=checks.whole(
-                "max_tokens", self.max_tokens if max_tokens is None else max_tokens, self.max_tokens, checks.MAX_TOKENS
-            ),
-            max_seqs=checks.whole(
-                "max_seqs", self.max_seqs if max_seqs is None else max_seqs, self.max_seqs, checks.MAX_SEQS
-            ),
+            max_tokens=larger("max_tokens", max_tokens, checks.MAX_TOKENS),
+            max_seqs=larger("max_seqs", max_seqs, checks.MAX_SEQS),
+            max_rollback=larger("max_rollback", max_rollback, checks.MAX_CONTEXT),
         )
         storage.check_room(shape, self.device)
         self._end_step()

@@ -74,10 +74,7 @@ def _checked_backend(layer: Storage, backend: str | None, plan: Plan | None = No
         raise ValueError(
             f"plan must be for {table.shape[0]} slots on {table.device}, got {plan.max_seqs} on {plan.tensor.device}"
         )
-    backend = backends.default(table.device) if backend is None else backend
-    if not torch.compiler.is_compiling():
-        backends.check(backend, table.device)
-    return backend
+    return backends.choose(backend, table.device)
 
 
 def make_plan(layer: Storage, *, window: int | None = None, backend: str | None = None) -> Plan:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from kvquant import checks
 from kvquant.kernels.layout import PAGE, RING
-from kvquant.sizing import CacheShape, first_kept_page, pages_for
+from kvquant.sizing import CacheShape, pages_for
 
 VERSION_KEY = "kvquant_format_version"
 VERSION = "1"
@@ -69,10 +69,7 @@ class SavedSequence:
             if sound:
                 first = firsts.setdefault(layer.window, self.length // PAGE - len(pages))
                 latest = max(0, self.length - (layer.window or self.length)) // PAGE
-                sound = (
-                    first == self.length // PAGE - len(pages)
-                    and first_kept_page(self.length, layer.window) <= first <= latest
-                )
+                sound = first == self.length // PAGE - len(pages) and 0 <= first <= latest
         if not sound:
             raise ValueError(f"{name} is damaged: its tensors do not fit its length of {self.length} tokens")
         return [firsts[window] for window in shape.windows]

@@ -26,11 +26,6 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
-def first_kept_page(length: int, window: int | None) -> int:
-    """Earlier pages are out of reach, even after a rollback."""
-    return 0 if window is None else max(0, length - window - ROLLBACK) // PAGE
-
-
 class LayerShape(NamedTuple):
     kv_heads: int
     record: Record
@@ -56,6 +51,7 @@ class CacheShape:
     max_seqs: int
     max_context: int | None
     element_bytes: int
+    max_rollback: int = ROLLBACK
 
     @property
     def windows(self) -> list[int | None]:
@@ -72,7 +68,11 @@ class CacheShape:
     def pool_pages(self, window: int | None) -> int:
         """Enough for `max_tokens` however they divide: every sequence may end in a page that is nearly empty."""
         pages = pages_for(self.max_tokens) + self.max_seqs - 1
-        return pages if window is None else min(pages, self.max_seqs * (pages_for(window + ROLLBACK - 1) + 1))
+        return pages if window is None else min(pages, self.max_seqs * (pages_for(window + self.max_rollback - 1) + 1))
+
+    def first_kept_page(self, length: int, window: int | None) -> int:
+        """Earlier pages are out of reach, even after a rollback."""
+        return 0 if window is None else max(0, length - window - self.max_rollback) // PAGE
 
     def ring_bytes(self) -> int:
         """One sequence's recent tokens, in all layers."""
@@ -88,7 +88,7 @@ class CacheShape:
 
     def sequence_bytes(self, length: int) -> int:
         """What one sequence holds if it shares nothing."""
-        pages = sum((pages_for(length) - first_kept_page(length, x.window)) * x.page_bytes for x in self.layers)
+        pages = sum((pages_for(length) - self.first_kept_page(length, x.window)) * x.page_bytes for x in self.layers)
         return pages + self.ring_bytes() + self.table_row_bytes()
 
     def workers(self, window: int | None, card: settings.Card) -> int:

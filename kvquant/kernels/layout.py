@@ -66,6 +66,9 @@ class Record:
     value_step: int
     size: int
 
+    def __reduce__(self) -> tuple[object, tuple[int, str, str]]:
+        return record_layout, (self.head_dim, self.keys.name, self.values.name)
+
     @property
     def width(self) -> int:
         """head_dim rounded up to the power of two that a kernel's tiles have."""

@@ -1,0 +1,42 @@
+"""What the benchmark scripts share. Importing it lets them find kvquant in an uninstalled checkout."""
+
+from __future__ import annotations
+
+import csv
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "benchmarks" / "results"
+sys.path.insert(0, str(ROOT))
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {(str(error).splitlines() or [''])[0][:200]}"
+
+
+def available(name: str, probe: Callable[[], Any]) -> bool:
+    """A peer that is missing or broken is reported, and the run goes on without it."""
+    try:
+        probe()
+    except Exception as error:
+        print(f"{name} is left out. {first_line(error)}")
+        return False
+    return True
+
+
+def write_csv(path: Path, rows: list[dict[str, Any]], show: bool = False) -> None:
+    if not rows:
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+    if show:
+        table = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        print("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table))
+    print(f"wrote {path}", flush=True)

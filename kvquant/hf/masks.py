@@ -1,0 +1,69 @@
+"""Attention masks as descriptions: which tokens are padding, and whether the rest is plainly causal."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers.masking_utils import causal_mask_function, sdpa_mask, sliding_window_causal_mask_function
+
+from kvquant.hf.deferred import Deferred
+
+
+def _same_closure(a: Any, b: Any) -> bool:
+    """transformers composes mask functions as closures, anew in each forward pass."""
+    if isinstance(a, FunctionType) and isinstance(b, FunctionType):
+        cells = ([cell.cell_contents for cell in f.__closure__ or ()] for f in (a, b))
+        return a.__code__ is b.__code__ and _same_closure(*cells)
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_same_closure, a, b))
+    return isinstance(a, int) and isinstance(b, int) and a == b
+
+
+class Mask:
+    """The arguments that transformers would build a mask from. Each question costs at most one sync a forward pass."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._arguments = arguments
+        self._causal: dict[int | None, bool] = {}
+
+    def build(self, **changes: Any) -> Tensor:
+        return sdpa_mask(
+            **self._arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False} | changes
+        )
+
+    def for_sdpa(self) -> Tensor | None:
+        """None where SDPA's own causal flag will do, which spares a prompt the quadratic mask."""
+        return sdpa_mask(**self._arguments)
+
+    @cached_property
+    def real(self) -> NDArray[np.bool_] | None:
+        """[batch, positions]: False for padding."""
+        padding = self._arguments.get("attention_mask")
+        return None if padding is None else padding.bool().cpu().numpy()
+
+    def is_causal(self, window: int | None) -> bool:
+        if window not in self._causal:
+            expected = causal_mask_function if window is None else sliding_window_causal_mask_function(window)
+            self._causal[window] = _same_closure(
+                self._arguments.get("mask_function", causal_mask_function), expected
+            ) or (torch.equal(self.build(), self.build(mask_function=expected, use_vmap=False)))
+        return self._causal[window]
+
+
+def deferred_mask(**arguments: Any) -> Tensor:
+    """The mask function that we register."""
+    mask, shape = Mask(arguments), (arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"])
+    return Deferred(mask, mask.build, shape, torch.bool, arguments.get("device", "cpu"))
+
+
+def real_on_diagonal(mask: Tensor, batch: int, tokens: int) -> NDArray[np.bool_]:
+    """[batch, tokens] from a 4D mask of the caller's own: a new token that cannot see itself is padding."""
+    diagonal = mask[..., -tokens:].diagonal(dim1=-2, dim2=-1)
+    visible = diagonal if mask.dtype == torch.bool else diagonal > torch.finfo(mask.dtype).min / 2
+    return visible.any(1).expand(batch, tokens).cpu().numpy()

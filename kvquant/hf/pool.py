@@ -1,0 +1,169 @@
+"""A growing PagedQuantCache that follows the rows of a padded batch."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvquant import ops
+from kvquant.cache import PagedQuantCache
+from kvquant.checks import FormatSpec
+from kvquant.errors import OutOfPagesError
+from kvquant.kernels.layout import PAGE, ROLLBACK
+
+GROWTH = 8  # a full pool grows by an eighth, so the copies cost a constant per token
+DRAFT_ROLLBACK = 512  # tokens that a windowed layer keeps behind its window during assisted generation
+
+
+class Pool:
+    """The layers that have one window and one device. Padding is never stored: it would distort a page's scales."""
+
+    def __init__(self, formats: list[FormatSpec], window: int | None, backend: str | None) -> None:
+        self.formats, self.window, self._backend = formats, window, backend
+        self.cache: PagedQuantCache | None = None
+        self.rows: list[int] = []  # a sequence for each row of the batch
+        self.real: NDArray[np.bool_] = np.ones((0, 0), bool)  # [batch, positions]: which ones are stored
+        self.step: NDArray[np.bool_] | None = None  # the same for the forward pass under way
+        self.obstacle: str | None = None  # why the kernels cannot serve that pass
+        self._packed: Tensor | None = None
+        self._rollback = ROLLBACK
+
+    @property
+    def paged(self) -> PagedQuantCache:
+        assert self.cache is not None, "the pool has had no forward pass"
+        return self.cache
+
+    def allow_drafts(self) -> None:
+        if self.window is not None and self._rollback != DRAFT_ROLLBACK:
+            self._rollback = DRAFT_ROLLBACK
+            if self.cache is not None:
+                self.cache.grow(max_rollback=DRAFT_ROLLBACK)
+
+    def begin(self, real: NDArray[np.bool_], like: Tensor) -> None:
+        """Start a step for new values `like` [batch, KV heads, tokens, head_dim], of which `real` are not padding."""
+        batch, heads, _, head_dim = like.shape
+        counts = real.sum(1).tolist()
+        if self.cache is None:
+            self.cache = PagedQuantCache(
+                len(self.formats),
+                heads,
+                head_dim,
+                self.formats,
+                max_tokens=sum(counts) + PAGE * batch,
+                max_seqs=batch,
+                window=self.window,
+                max_rollback=self._rollback,
+                dtype=like.dtype,
+                device=like.device,
+                backend=self._backend,
+            )
+            self.rows, self.real = [self.cache.add_sequence() for _ in range(batch)], real[:, :0]
+        while True:
+            try:
+                self.cache.begin_step({seq: count for seq, count in zip(self.rows, counts, strict=True) if count})
+                break
+            except OutOfPagesError:
+                size = self.cache.max_tokens
+                self.cache.grow(max_tokens=size + max(size // GROWTH, sum(counts) + PAGE * batch))
+        self.step = real
+        self._packed = None if real.all() else torch.from_numpy(np.flatnonzero(real)).to(like.device)
+
+    def end(self, keep: bool) -> None:
+        if keep and self.step is not None:
+            self.real = np.concatenate([self.real, self.step], 1)
+        self.step = self.obstacle = self._packed = None
+
+    def _pack(self, x: Tensor) -> Tensor:
+        tokens = x.transpose(1, 2).flatten(0, 1).to(self.paged.dtype)
+        return tokens if self._packed is None else tokens[self._packed]
+
+    def store(self, index: int, k: Tensor, v: Tensor) -> None:
+        self.paged.layers[index].store(self._pack(k), self._pack(v))
+
+    def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """[batch, tokens, heads, head_dim] from inputs [batch, heads, tokens, head_dim]."""
+        batch, heads, tokens, head_dim = q.shape
+        out = self.paged.layers[index](self._pack(q), self._pack(k), self._pack(v), **options)
+        if self._packed is None:
+            return out.view(batch, tokens, heads, head_dim)
+        out = (
+            out.new_zeros(batch * tokens, heads, head_dim)
+            .index_copy_(0, self._packed, out)
+            .unflatten(0, (batch, tokens))
+        )
+        assert self.step is not None
+        if ended := np.flatnonzero(~self.step[:, -1]).tolist():
+            out[ended, -1] = self._attend_from_padding(index, q[ended, :, -1].to(out.dtype), ended, options)
+        return out
+
+    def _attend_from_padding(self, index: int, q: Tensor, rows: list[int], options: dict[str, Any]) -> Any:
+        """`generate` samples from the last position even where it is padding. That query sees all of its row."""
+        storage, sequences = self.paged.layers[index].storage, [self.paged._allocator[self.rows[row]] for row in rows]
+        plan = ops.make_plan(storage, window=self.window, backend=self.paged.backend)
+        slots, lengths, floors = zip(*((s.slot, s.length, s.floor) for s in sequences), strict=True)
+        ops.plan_step(plan, slots, lengths, [1] * len(rows), floors, append=False)
+        return ops.attend(q, None, None, storage, plan, backend=self.paged.backend, **options)
+
+    def window_counts_padding(self) -> bool:
+        """Whether padding after a row's first token lies in a window that hides some of the row.
+
+        transformers counts such positions against the window. The kernels count stored tokens.
+        """
+        assert self.step is not None
+        if self.window is None:
+            return False
+        near = np.concatenate([self.real[:, -self.window :], self.step], 1)
+        if near.all():
+            return False
+        real = np.concatenate([self.real, self.step], 1)
+        started = np.logical_or.accumulate(real, 1)
+        return bool(((started[:, -near.shape[1] :] & ~near).any(1) & (started.sum(1) > self.window)).any())
+
+    def past(self, index: int, start: int, like: Tensor) -> Tensor:
+        """Dequantized keys and values [2, batch, KV heads, positions from `start`, head_dim], with zeros for padding."""
+        batch, heads, _, head_dim = like.shape
+        both = like.new_zeros(2, batch, heads, self.real.shape[1] - start, head_dim)
+        for row, seq in enumerate(self.rows):
+            columns = np.flatnonzero(self.real[row, start:]).tolist()
+            if columns:
+                both[:, row][:, :, columns] = (
+                    torch.stack(self.paged.layers[index].read(seq))[:, -len(columns) :].transpose(1, 2).to(like)
+                )
+        return both
+
+    def select(self, rows: list[int]) -> None:
+        """Make the batch these rows. One that repeats is forked, so beams share their pages."""
+        if self.cache is None:
+            return
+        wanted = [self.rows[row] for row in rows]
+        if len(wanted) > self.cache.max_seqs:
+            self.cache.grow(max_seqs=len(wanted))
+        uses = Counter(wanted)
+        for seq in self.rows:
+            if not uses[seq]:
+                self.cache.free(seq)
+        self.rows = []
+        for seq in wanted:
+            uses[seq] -= 1
+            self.rows.append(self.cache.fork(seq) if uses[seq] else seq)
+        self.real = self.real[rows]
+
+    def kept_by_crop(self, positions: int) -> list[int]:
+        """Each row's tokens among its first `positions`. Raises if a window has dropped what they need."""
+        lengths: list[int] = self.real[:, :positions].sum(1).tolist()
+        for seq, length in zip(self.rows, lengths, strict=True):
+            self.paged._allocator.check_truncation(self.paged._allocator[seq], length)
+        return lengths
+
+    def crop(self, positions: int) -> None:
+        for seq, length in zip(self.rows, self.kept_by_crop(positions), strict=True):
+            self.paged.truncate(seq, length)
+        self.real = self.real[:, :positions]
+
+    def reset(self) -> None:
+        self.cache, self.rows, self.real, self.step = None, [], np.ones((0, 0), bool), None

@@ -1,0 +1,1 @@
+"""Measuring a cache: its error on a model and its time. The commands and the benchmarks share this code."""

@@ -1,0 +1,70 @@
+"""The model and the text that errors are measured on."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MAX_TEXT_BYTES = 64 << 20
+CHARACTERS_PER_TOKEN = 16  # more than any tokenizer packs, so that a huge text need not be tokenized whole
+
+
+def load_model(name: str, device: torch.device, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
+    """The model and its tokenizer: fp32 on a CPU and the checkpoint's own dtype on a GPU, unless `dtype` is given."""
+    import kvquant.hf  # noqa: F401  (says what to install)
+    from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+
+    logging.disable_progress_bar()
+    chosen = dtype or (torch.float32 if device.type == "cpu" else "auto")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=chosen, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"the model {name!r} could not be loaded: {str(error).splitlines()[0]}") from None
+    if getattr(model.config.get_text_config(decoder=True), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # SDPA would drop the cap from the baseline
+    return model.to(device).eval(), tokenizer
+
+
+def read_text(path: Path | None) -> str:
+    """A UTF-8 file, or by default Python's own language reference."""
+    if path is None:
+        return "\n".join(dict.fromkeys(topics.values()))
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise ValueError(f"--text must have at most {MAX_TEXT_BYTES:,} bytes, got {path.stat().st_size:,} in {path}")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"--text must be UTF-8, but {path} is not (byte {error.start}): save it as UTF-8") from None
+    if "\0" in text:
+        raise ValueError(f"--text must be UTF-8 text, but {path} has NUL bytes, as UTF-16 does: save it as UTF-8")
+    return text
+
+
+def check_context(model: Any, tokens: int) -> None:
+    limit = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    if limit and tokens > limit:
+        raise ValueError(f"--tokens must be at most the model's {limit:,} positions, got {tokens:,}")
+
+
+def text_windows(tokenizer: Any, text: str, count: int, tokens: int, spacing: int = 20_000) -> Tensor:
+    """[count, tokens], starting every `spacing` tokens, or closer if the text is short. Each opens as a prompt would."""
+    spacing = max(spacing, tokens)
+    ids = tokenizer(text[: count * spacing * CHARACTERS_PER_TOKEN], add_special_tokens=False, verbose=False).input_ids
+    if len(ids) < count * tokens:
+        raise ValueError(
+            f"--text must have {count * tokens:,} tokens for {count} windows of {tokens:,}, got {len(ids):,}"
+        )
+    spacing = min(spacing, (len(ids) - tokens) // max(1, count - 1))
+    return torch.tensor(
+        [(opening_tokens(tokenizer) + ids[i * spacing : i * spacing + tokens])[:tokens] for i in range(count)]
+    )
+
+
+def opening_tokens(tokenizer: Any) -> list[int]:
+    """The beginning-of-sequence token, if the tokenizer adds one."""
+    return [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]

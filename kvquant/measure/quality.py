@@ -1,0 +1,135 @@
+"""How far a cache moves a model's predictions, from running it beside an unquantized cache."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from kvquant.hf import QuantCache, make_cache
+from kvquant.hf.attention import dense_attention
+from kvquant.kernels.layout import PAGE, ROLLBACK
+
+CONTROL = "unquantized"
+BATCH = 4  # windows run together
+BLOCK = 64  # neighbouring positions are correlated, so the standard error is taken over blocks of them
+
+CacheFactory = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Quality:
+    name: str
+    kl: float  # mean KL(unquantized || this cache), in nats
+    kl_error: float | None  # its standard error, given two blocks or more
+    top1: float  # share of positions with the same most likely token
+    perplexity_ratio: float
+    bits_per_element: float | None  # all that the sequences hold at the end, recent tokens included
+    layer_errors: dict[int, float]  # relative error of each layer's attention, given the same inputs
+
+
+class LayerErrors:
+    """Shadows a kvquant cache with an exact one, and compares each attention call with the model's own."""
+
+    def __init__(self, config: Any) -> None:
+        self._exact = DynamicCache(config=config)
+        self.scoring = False
+        self.squares: dict[int, Any] = defaultdict(float)  # per layer: those of the error and of the output
+
+    def updated(self, k: Tensor, v: Tensor, layer_idx: int) -> None:
+        self._layer, self._both = layer_idx, self._exact.update(k, v, layer_idx)
+
+    def attended(self, module: Any, q: Tensor, mask: Tensor | None, out: Tensor, kwargs: dict[str, Any]) -> None:
+        if self.scoring:
+            k, v = self._both
+            want = dense_attention(module, q, k, v, mask, False, **kwargs)[0].float()
+            self.squares[self._layer] += torch.stack([(out - want).square().sum(), want.square().sum()])
+
+
+def kvquant_caches(model: Any, formats: list[str], by_layer: bool = False) -> dict[str, CacheFactory]:
+    def make(name: str) -> Any:
+        if name == CONTROL:
+            return DynamicCache(config=model.config)
+        cache = make_cache(model, name)
+        cache.observer = LayerErrors(model.config) if by_layer else None
+        return cache
+
+    return {name: lambda name=name: make(name) for name in formats}  # type: ignore[misc]
+
+
+def step_edges(first: int, tokens: int, stepwise: bool) -> list[int]:
+    """Where each forward pass starts and ends. Position `first` is the first one decoded.
+
+    The pages that a step reads quantized change only when the length reaches 32 past a multiple of
+    64. So one step from there to the next such length sees just what its tokens would see one by one.
+    """
+    later = (n for n in range(first + 1, tokens) if stepwise or n % PAGE == ROLLBACK)
+    return [0, first, *later, tokens]
+
+
+def _score(base: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
+    """[3, batch, positions]: the KL, agreement on the top token, and the rise in the next token's loss."""
+    gap = base - logits.float().log_softmax(-1)
+    rise = gap[:, : targets.shape[1]].gather(-1, targets[..., None])[..., 0]
+    agree = (base.argmax(-1) == (base - gap).argmax(-1)).float()
+    last = gap.shape[1] - rise.shape[1]  # the window's last position has no next token
+    return torch.stack([(base.exp() * gap).sum(-1), agree, torch.nn.functional.pad(rise, (0, last))]).cpu()
+
+
+def _summarize(name: str, scores: Tensor, cache: Any, observers: list[LayerErrors], dtype: torch.dtype) -> Quality:
+    kl, agree, rise = scores.double()
+    blocks = torch.cat([block.mean(1) for block in kl.split(BLOCK, 1)])
+    squares = {layer: sum(o.squares[layer] for o in observers) for o in observers[:1] for layer in o.squares}
+    bits = cache.memory().bits_per_element if isinstance(cache, QuantCache) else None
+    return Quality(
+        name,
+        max(float(kl.mean()), 0.0),
+        float(blocks.std()) / math.sqrt(len(blocks)) if len(blocks) > 1 else None,
+        float(agree.mean()),
+        float(rise[:, :-1].mean().exp()),
+        8.0 * dtype.itemsize if name == CONTROL else bits,
+        {layer: float((pair[0] / pair[1]).sqrt()) for layer, pair in squares.items()},
+    )
+
+
+@torch.inference_mode()
+def compare(
+    model: Any,
+    windows: Tensor,
+    factories: Mapping[str, CacheFactory],
+    *,
+    first: int = 256,
+    stepwise: bool = False,
+    advance: Callable[[float], object] = lambda share: None,
+) -> list[Quality]:
+    """Score the positions of `windows` [count, tokens] from `first` on. `advance` is told each share of the work."""
+    if not 0 < first < windows.shape[1] - 1:
+        raise ValueError(f"windows must have more than {first + 1} tokens, got {windows.shape[1]}")
+    scores: dict[str, list[Tensor]] = defaultdict(list)
+    observers: dict[str, list[LayerErrors]] = defaultdict(list)
+    for batch in windows.to(model.device).split(BATCH):
+        exact, caches = DynamicCache(config=model.config), {name: make() for name, make in factories.items()}
+        pieces: dict[str, list[Tensor]] = defaultdict(list)
+        for start, end in pairwise(step_edges(first, batch.shape[1], stepwise)):
+            inputs = {"input_ids": batch[:, start:end], "use_cache": True, "logits_to_keep": 0 if start else 1}
+            base = model(**inputs, past_key_values=exact).logits.float().log_softmax(-1)
+            for name, cache in caches.items():
+                logits = model(**inputs, past_key_values=cache).logits
+                if start:
+                    pieces[name].append(_score(base, logits, batch[:, start + 1 : end + 1]))
+                elif observer := getattr(cache, "observer", None):
+                    observer.scoring = True
+                    observers[name].append(observer)
+                advance(len(batch) * (end - start) / windows.numel() / len(caches))
+        for name in caches:
+            scores[name].append(torch.cat(pieces[name], 2))
+    return [
+        _summarize(name, torch.cat(scores[name], 1), caches[name], observers[name], model.dtype) for name in factories
+    ]

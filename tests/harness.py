@@ -1,0 +1,154 @@
+"""Caches with shuffled pages and poisoned memory, and the float64 attention that they are held to."""
+
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from kvquant import PagedQuantCache
+
+ROOT = Path(__file__).parent.parent
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FORMAT_ERROR = {"int4": 0.15, "int8": 0.01, "fp8": 0.055}  # relative, on Gaussian inputs
+
+
+def make_cache(backend, fmt="int8", *, layers=1, heads=2, dim=64, fill=0xFF, shuffle=1, **options):
+    """By default all unused memory reads as NaN, and unused table entries are wild."""
+    options = {"max_tokens": 2048, "max_seqs": 4, "dtype": torch.float16, "device": DEVICE} | options
+    cache = PagedQuantCache(layers, heads, dim, fmt, backend=backend, **options)
+    for layer in cache.layers:
+        layer.storage.pages.fill_(fill)
+        layer.storage.recent.view(torch.uint8).fill_(fill)
+        layer.storage.table.fill_(2**30 if fill else 0)
+    cache._shared.reserve_scratch(options.get("num_q_heads", 8 * heads), cache.device)
+    cache._shared.scratch.view(torch.uint8).fill_(fill)
+    for pool in cache._allocator.pools:
+        random.Random(shuffle).shuffle(pool.free)
+    return cache
+
+
+def randn(cache, tokens, group=1):
+    _, heads, _, _, dim = cache.layers[0].storage.recent.shape
+    return torch.randn(tokens, heads * group, dim).to(cache.device, cache.dtype)
+
+
+def qkv(cache, tokens, group=2):
+    return randn(cache, tokens, group), randn(cache, tokens), randn(cache, tokens)
+
+
+def peaked(cache, tokens, group=2):
+    """Sharp softmax, keys with uneven and offset channels, values with uneven tokens."""
+    q, k, v = (x.float().cpu() for x in qkv(cache, tokens, group))
+    channels = torch.randn(2, k.shape[2], generator=torch.Generator().manual_seed(0))
+    k = k * (0.5 * channels[0]).exp() + 2 * channels[1]
+    v = v * (0.5 * torch.randn(tokens, 1, 1)).exp()
+    return tuple(x.to(cache.device, cache.dtype) for x in (2 * q, k, v))
+
+
+def store(cache, seq, k, v):
+    cache.begin_step({seq: len(k)})
+    for layer in cache.layers:
+        layer.store(k, v)
+
+
+def add(cache, k, v):
+    seq = cache.add_sequence()
+    if len(k):
+        store(cache, seq, k, v)
+    return seq
+
+
+def step(cache, counts, q, k, v, **options):
+    """The last layer's result."""
+    cache.begin_step(counts)
+    return [layer(q, k, v, **options) for layer in cache.layers][-1]
+
+
+def attention(q, k, v, *, window=None, scale=None, softcap=None, sinks=None, alibi_slopes=None):
+    """Output, log-sum-exp and the scores' spread in float64, for queries at the last positions of k and v."""
+    k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    score = torch.einsum("qhd,khd->qhk", q.double(), k) * (scale or q.shape[2] ** -0.5)
+    spread = score.std(-1, correction=0)
+    if softcap:
+        score = softcap * (score / softcap).tanh()
+    position = torch.arange(len(k), device=q.device)
+    distance = (position[-len(q) :, None] - position)[:, None]
+    if alibi_slopes is not None:
+        score = score - alibi_slopes.double()[:, None] * distance
+    score = score.masked_fill((distance < 0) | (distance >= (window or len(k))), -torch.inf)
+    lse = score.logsumexp(-1)
+    if sinks is not None:
+        lse = lse.logaddexp(sinks.double())
+    return torch.einsum("qhk,khd->qhd", (score - lse[..., None]).exp(), v), lse, spread
+
+
+def error(got, want):
+    return float((got.double() - want.double()).norm() / want.double().norm())
+
+
+def assert_rows_close(got, want, spread):
+    """The one rule for every format: 2e-3 * max(1, half the scores' deviation), plus the output's rounding."""
+    errors = (got.double() - want).norm(dim=-1) / want.norm(dim=-1)
+    limits = 2e-3 * (spread / 2).clamp_min(1) + torch.finfo(got.dtype).eps / 2
+    assert (errors < limits).all(), f"worst row is at {(errors / limits).max():.2f} of its limit"
+
+
+def checked_step(cache, counts, q, k, v, **options):
+    """Run a step, holding every layer's rows to float64 attention over the values that it stores."""
+    stored = [{seq: layer.read(seq) for seq in counts} for layer in cache.layers]
+    cache.begin_step(counts)
+    for layer, past in zip(cache.layers, stored, strict=True):
+        result = layer(q, k, v, **options)
+        out, lse = result if options.get("return_lse") else (result, None)
+        start = 0
+        for seq, count in counts.items():
+            rows = slice(start, start + count)
+            keys, values = (torch.cat([old, new[rows]]) for old, new in zip(past[seq], (k, v), strict=True))
+            rules = {name: value for name, value in options.items() if name != "return_lse"}
+            want, want_lse, spread = attention(q[rows], keys, values, window=layer.window, **rules)
+            assert_rows_close(out[rows], want, spread)
+            if lse is not None:
+                assert ((lse[rows] - want_lse).abs() < 2e-3 * spread.clamp_min(1)).all()
+            start += count
+        assert not out[start:].any()
+        assert lse is None or (lse[start:] == -torch.inf).all()
+    return out
+
+
+def same(a, b):
+    """Whether two nests of tensors and plain values are equal, bit for bit."""
+    if isinstance(a, torch.Tensor):
+        return a.shape == b.shape and torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    return a == b
+
+
+def contents(cache, seq):
+    return [cache.length(seq), *(layer.read(seq) for layer in cache.layers)]
+
+
+def snapshot(cache):
+    """All that a user can observe of a cache."""
+    report = cache.memory()
+    return [report.used_bytes, report.free_bytes, cache.sequences, *(contents(cache, seq) for seq in cache.sequences)]
+
+
+def page_bytes(cache, seq):
+    sequence = cache._allocator[seq]
+    return cache.layers[0].storage.pages[sequence.lists[0].ids[: sequence.length // 64]]
+
+
+def run_python(*arguments, interpret=False):
+    """Run a script of the checkout in a process of its own, and return what it prints."""
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    env |= {"PYTHONPATH": str(ROOT), "COLUMNS": "200"} | (
+        {"TRITON_INTERPRET": "1"} if interpret and DEVICE == "cpu" else {}
+    )
+    result = subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout

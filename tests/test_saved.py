@@ -1,0 +1,149 @@
+"""Offloading, saving and loading."""
+
+import hashlib
+import os
+import random
+
+import pytest
+import torch
+from harness import add, contents, make_cache, qkv, same, snapshot, store
+from safetensors.torch import load_file, save_file
+
+from kvquant import OutOfPagesError, saved
+
+SHAPE = {"layers": 2, "heads": 1, "dim": 32, "window": [None, 90]}
+
+
+@pytest.fixture
+def cache():
+    return make_cache("reference", ["int4", ("fp8", "int8")], **SHAPE)
+
+
+@pytest.fixture
+def path(cache, tmp_path):
+    cache.save(add(cache, *qkv(cache, 300)[1:]), tmp_path / "sequence.safetensors")
+    return tmp_path / "sequence.safetensors"
+
+
+@pytest.mark.parametrize("length", [0, 5, 64, 330])
+def test_a_moved_sequence_goes_on_like_the_original(cache, length, tmp_path):
+    _, k, v = qkv(cache, 400)
+    original = add(cache, k[:length], v[:length])
+    cache.save(original, tmp_path / "x")
+    used, fork = cache.memory().used_bytes, cache.fork(original)
+    offloaded = cache.offload(fork)
+    assert (cache.sequences, cache.memory().used_bytes) == ([original], used)
+    seqs = [original, cache.load(str(tmp_path / "x")), cache.restore(offloaded)]
+    for change in (
+        lambda seq: None,
+        lambda seq: cache.truncate(seq, max(0, length - 32)),
+        lambda seq: store(cache, seq, k[:99], v[:99]),
+    ):
+        for seq in seqs:
+            change(seq)
+        assert all(same(contents(cache, seq), contents(cache, original)) for seq in seqs)
+
+
+def test_a_file_holds_nothing_but_its_sequence(tmp_path):
+    for fill in 0, 0xFF:
+        cache = make_cache("reference", fill=fill, shuffle=fill, **SHAPE)
+        torch.manual_seed(0)
+        _, k, v = qkv(cache, 100)
+        seq = add(cache, k[:70], v[:70])
+        store(cache, seq, k[70:] * fill, v[70:] * fill)
+        cache.truncate(seq, 70)
+        cache.save(seq, tmp_path / str(fill))
+    assert (tmp_path / "0").read_bytes() == (tmp_path / "255").read_bytes()
+
+
+def test_version_1_is_unchanged(cache, tmp_path):
+    """If this digest must change, files that users saved need a new version and a migration."""
+    x = (torch.arange(2 * 230 * 32) ** 2 % 1009 / 128 - 4).view(2, 230, 1, 32).to(cache.device, cache.dtype)
+    cache.save(add(cache, *x), tmp_path / "x")
+    tensors = load_file(tmp_path / "x")
+    digest = hashlib.sha256(b"".join(name.encode() + tensors[name].numpy().tobytes() for name in sorted(tensors)))
+    assert digest.hexdigest()[:16] == "bf43826b82295f27"
+    assert same(contents(cache, cache.load(tmp_path / "x")), contents(cache, 0))
+
+
+def test_a_failed_save_keeps_the_old_file(cache, path, monkeypatch):
+    def fail(descriptor):
+        raise OSError(28, "No space left on device")
+
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match="No space left.*sequence.safetensors"):
+        cache.save(cache.add_sequence(), path)
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
+
+
+def test_missing_paths(cache, tmp_path):
+    with pytest.raises(FileNotFoundError, match="nowhere"):
+        cache.load(tmp_path / "nowhere")
+    with pytest.raises(FileNotFoundError, match="nowhere"):
+        cache.save(cache.add_sequence(), tmp_path / "nowhere" / "x")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"fmt": "int4"}, "format"),
+        ({"dim": 64}, "head_dim 64, got 32"),
+        ({"heads": 2}, "num_kv_heads 2, got 1"),
+        ({"window": None}, "window"),
+        ({"dtype": torch.bfloat16}, "dtype bfloat16, got float16"),
+    ],
+)
+def test_a_file_for_another_cache_is_refused(path, change, message):
+    other = make_cache("reference", **{"fmt": ["int4", ("fp8", "int8")]} | SHAPE | change)
+    with pytest.raises(ValueError, match=f"sequence.safetensors.* must be for a cache with {message}"):
+        other.load(path)
+    assert not other.sequences
+
+
+def test_foreign_and_future_files_are_refused(cache, path):
+    tensors = {name: x.clone() for name, x in load_file(path).items()}
+    for metadata, message in (None, "saved by kvquant"), ({saved.VERSION_KEY: "2"}, "format version 1, got '2'"):
+        save_file(tensors, path, metadata)
+        with pytest.raises(ValueError, match=message):
+            cache.load(path)
+
+
+def test_a_file_that_contradicts_itself_is_refused(cache, path):
+    good = saved.read(path)
+    for length, floor in (364, 4), (300, 0), (300, 5), (2**60, 2**54):
+        saved.write(saved.SavedSequence(good.layout, length, floor, good.pages, good.recent), path.with_name("bad"))
+        with pytest.raises(ValueError, match="is damaged"):
+            cache.load(path.with_name("bad"))
+
+
+def test_loading_into_a_full_pool_changes_nothing(cache, path):
+    add(cache, *qkv(cache, 1800)[1:])
+    before = snapshot(cache)
+    with pytest.raises(OutOfPagesError):
+        cache.load(path)
+    assert same(snapshot(cache), before)
+
+
+def test_a_damaged_file_is_refused_or_harmless(cache, path):
+    data, before, rng, refused = path.read_bytes(), snapshot(cache), random.Random(0), 0
+    for trial in range(600):
+        damaged = bytearray(data)
+        place = rng.randrange(800 if trial % 2 else len(data))
+        if trial % 5 == 0:
+            del damaged[place:]
+        else:
+            damaged[place] = (
+                rng.choice(b'0123456789",[]FIU') if trial % 5 == 1 else damaged[place] ^ 1 << rng.randrange(8)
+            )
+        path.unlink()
+        path.write_bytes(damaged)
+        try:
+            seq = cache.load(path)
+        except ValueError:
+            refused += 1
+        else:
+            assert same(contents(cache, seq), contents(cache, 0))
+            cache.free(seq)
+    assert refused > 550
+    assert same(snapshot(cache), before)

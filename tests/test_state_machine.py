@@ -1,0 +1,145 @@
+"""Random operations on a small pool, against a plain dense model."""
+
+import tempfile
+from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from harness import FORMAT_ERROR, attention, checked_step, contents, error, make_cache, qkv, same, snapshot
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from kvquant import OutOfPagesError
+
+picks = st.integers(0, 99)
+counts = st.lists(st.sampled_from([1, 1, 2, 5, 31, 33, 64, 100, 200]), min_size=1, max_size=3)
+with_sequences = precondition(lambda self: self.dense)
+
+
+class Machine(RuleBasedStateMachine):
+    backend = "reference"
+
+    @initialize(fmt=st.sampled_from(list(FORMAT_ERROR)), window=st.sampled_from([None, 20, 97]), seed=picks)
+    def start(self, fmt, window, seed):
+        torch.manual_seed(seed)
+        self.cache = make_cache(self.backend, fmt, layers=2, heads=1, dim=32, max_tokens=640, window=[window, None])
+        self.limit, self.dense, self.parked = 2 * FORMAT_ERROR[fmt], {}, []  # a reopened page is quantized twice
+        self.folder = tempfile.TemporaryDirectory()
+        self.add()
+
+    def teardown(self):
+        if hasattr(self, "folder"):
+            self.folder.cleanup()
+
+    def pick(self, number):
+        return list(self.dense)[number % len(self.dense)]
+
+    @contextmanager
+    def may_refuse(self, kind=OutOfPagesError):
+        before = snapshot(self.cache)
+        try:
+            yield
+        except kind:
+            assert same(snapshot(self.cache), before)
+
+    def batch(self, first, numbers):
+        return {self.pick(first + i): number for i, number in enumerate(numbers)}
+
+    @rule()
+    def add(self):
+        with self.may_refuse():
+            self.dense[self.cache.add_sequence()] = torch.stack(qkv(self.cache, 0)[1:])
+
+    @with_sequences
+    @rule(first=picks, numbers=counts)
+    def step(self, first, numbers):
+        batch = self.batch(first, numbers)
+        q, k, v = qkv(self.cache, sum(batch.values()), group=4)
+        with self.may_refuse():
+            out = checked_step(self.cache, batch, q, k, v)
+            pieces = (x.split(list(batch.values())) for x in (out, q, k, v))
+            for seq, got, queries, *new in zip(batch, *pieces, strict=True):
+                self.dense[seq] = torch.cat([self.dense[seq], torch.stack(new)], 1)
+                assert error(got, attention(queries, *self.dense[seq])[0]) < self.limit
+
+    @with_sequences
+    @rule(first=picks, numbers=counts)
+    def abort(self, first, numbers):
+        batch = self.batch(first, numbers)
+        with self.may_refuse((OutOfPagesError, InterruptedError)):
+            self.cache.begin_step(batch)
+            self.cache.layers[0].store(*qkv(self.cache, sum(batch.values()))[1:])
+            assert self.cache.abort_step()
+            raise InterruptedError
+
+    @with_sequences
+    @rule(number=picks)
+    def fork(self, number):
+        seq = self.pick(number)
+        with self.may_refuse():
+            new = self.cache.fork(seq)
+            self.dense[new] = self.dense[seq]
+            assert same(contents(self.cache, new), contents(self.cache, seq))
+
+    @with_sequences
+    @rule(number=picks, dropped=st.sampled_from([0, 1, 7, 32, 60, 130, 999]))
+    def truncate(self, number, dropped):
+        seq = self.pick(number)
+        length = max(0, self.cache.length(seq) - dropped)
+        with self.may_refuse(ValueError if self.cache.layers[0].window else ()):
+            self.cache.truncate(seq, length)
+            self.dense[seq] = self.dense[seq][:, :length]
+
+    @with_sequences
+    @rule(number=picks, way=st.sampled_from(["free", "offload", "save"]))
+    def remove(self, number, way):
+        seq = self.pick(number)
+        expected = self.dense.pop(seq), contents(self.cache, seq)
+        if way == "offload":
+            self.parked.append((self.cache.restore, self.cache.offload(seq), *expected))
+            return
+        if way == "save":
+            self.cache.save(seq, path := Path(self.folder.name, str(seq)))
+            self.parked.append((self.cache.load, path, *expected))
+        self.cache.free(seq)
+
+    @precondition(lambda self: self.parked)
+    @rule(number=picks)
+    def bring_back(self, number):
+        bring, source, dense, expected = self.parked[number % len(self.parked)]
+        with self.may_refuse():
+            seq = bring(source)
+            self.dense[seq] = dense
+            assert same(contents(self.cache, seq), expected)
+
+    @invariant()
+    def holds_the_dense_models_tokens(self):
+        assert self.cache.sequences == list(self.dense)
+        for seq, dense in self.dense.items():
+            assert self.cache.length(seq) == dense.shape[1]
+            for layer in self.cache.layers if dense.shape[1] else ():
+                assert error(torch.stack(layer.read(seq)), dense[:, -(layer.window or 0) :]) < self.limit
+
+    @invariant()
+    def accounts_for_every_page(self):
+        allocator = self.cache._allocator
+        for i, pool in enumerate(allocator.pools):
+            held = Counter(page for sequence in allocator.sequences.values() for page in sequence.lists[i].ids)
+            assert pool.references == [held[page] for page in range(len(pool.references))]
+            assert sorted([*pool.free, *held]) == list(range(len(pool.references)))
+
+
+@pytest.mark.parametrize(("backend", "examples", "steps"), [("reference", 80, 50), ("triton", 4, 20)])
+def test_state_machine(backend, examples, steps):
+    machine = type("Machine", (Machine,), {"backend": backend})
+    run_state_machine_as_test(machine, settings=settings(max_examples=examples, stateful_step_count=steps))
