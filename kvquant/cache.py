@@ -95,7 +95,7 @@ class PagedQuantCache:
 
         `config` is a model id, a path, a dict or a transformers config. `options` are the constructor's.
         """
-        from kvquant.configs import read_architecture
+        from kvquant.config_rules import read_architecture
 
         return cls(format=format, **read_architecture(config).per_rank(tp).cache_arguments() | options)
 

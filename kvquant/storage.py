@@ -29,20 +29,21 @@ def parse_device(device: Any) -> torch.device:
     return torch.empty(0, device=parsed).device
 
 
-def check_room(shape: CacheShape, device: torch.device) -> None:
+def check_fits(size: int, device: torch.device, cause: str) -> None:
     """Refuse at once what could never fit. A CPU would hand out the addresses and kill the process later."""
-    shape.check_limits()
     if device.type == "cuda":
         room = torch.cuda.get_device_properties(device).total_memory
     elif device.type == "cpu" and hasattr(os, "sysconf"):
         room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     else:
         return
-    if shape.storage_bytes() > room:
-        raise ValueError(
-            f"the cache must fit the {show_bytes(room)} of {device}, but max_tokens={shape.max_tokens} and"
-            f" max_seqs={shape.max_seqs} need {show_bytes(shape.storage_bytes())}"
-        )
+    if size > room:
+        raise ValueError(f"the cache must fit the {show_bytes(room)} of {device}, but {cause} need {show_bytes(size)}")
+
+
+def check_room(shape: CacheShape, device: torch.device) -> None:
+    shape.check_limits()
+    check_fits(shape.storage_bytes(), device, f"max_tokens={shape.max_tokens} and max_seqs={shape.max_seqs}")
 
 
 def allocate(size: tuple[int, ...], dtype: torch.dtype, device: torch.device, old: Tensor | None = None) -> Tensor:

@@ -1,0 +1,3 @@
+from kvquant.cli.app import main
+
+main()

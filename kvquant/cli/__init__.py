@@ -1,0 +1,1 @@
+"""The `kvquant` command. Each subcommand imports torch only when it runs."""

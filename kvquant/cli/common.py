@@ -1,0 +1,76 @@
+"""The options, tables and progress bar that the subcommands share."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kvquant import checks
+from kvquant.kernels.layout import FORMATS
+
+COUNT_HELP = "k is 1,024 and M is 1,048,576."
+Formats = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--format", help="int8, fp8, int4, or keys/values such as int8/int4. Repeat it for several. Default: all three."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+Plot = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also draw a plot, as .png, .svg or .pdf. Needs matplotlib.")
+]
+Device = Annotated[str | None, typer.Option(help="A torch device. Default: cuda if there is one, else cpu.")]
+TextFile = Annotated[
+    Path | None, typer.Option("--text", metavar="FILE", help="UTF-8 text. Default: Python's language reference.")
+]
+
+
+def parse_formats(given: list[str] | None) -> list[str]:
+    names = [name.strip().lower() for option in given or FORMATS for name in option.split(",")]
+    for name in names:
+        checks.parse_format(name)
+    return list(dict.fromkeys(names))
+
+
+def say(text: str = "") -> None:
+    """Model names and paths are text, never markup."""
+    Console(soft_wrap=True).print(Text(text))
+
+
+def show_table(title: str, header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for i, name in enumerate(header):
+        table.add_column(Text(name), justify="right" if i else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    say(f"\n{title}")
+    console = Console()
+    Console(width=console.width if console.is_terminal else 200).print(table)
+
+
+def show_json(data: Any) -> None:
+    """A figure that is not finite becomes null, since JSON has no NaN."""
+    print(json.dumps(json.loads(json.dumps(data), parse_constant=lambda name: None), indent=2))
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str], Callable[[float], None]]]:
+    """Yields a function that starts a task. That returns a function to advance it by a share of the whole."""
+    from rich.progress import Progress, TimeElapsedColumn
+
+    with Progress(*Progress.get_default_columns()[:3], TimeElapsedColumn(), console=Console(stderr=True)) as progress:
+
+        def start(label: str) -> Callable[[float], None]:
+            task = progress.add_task(label, total=1 - 1e-9)
+            return lambda share: progress.advance(task, share)
+
+        yield start
