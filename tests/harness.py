@@ -20,6 +20,8 @@ def make_cache(backend, fmt="int8", *, layers=1, heads=2, dim=64, fill=0xFF, shu
     """By default all unused memory reads as NaN, and unused table entries are wild."""
     options = {"max_tokens": 2048, "max_seqs": 4, "dtype": torch.float16, "device": DEVICE} | options
     cache = PagedQuantCache(layers, heads, dim, fmt, backend=backend, **options)
+    if os.environ.get("KVQUANT_TEST_UNFILLED") == "1":  # compute-sanitizer's initcheck needs memory left as it came
+        return cache
     for layer in cache.layers:
         layer.storage.pages.fill_(fill)
         layer.storage.recent.view(torch.uint8).fill_(fill)

@@ -33,7 +33,7 @@ def card_of(device: torch.device) -> settings.Card:
 
 
 @cache
-def _spec(
+def spec_for(
     record: Record,
     kv_heads: int,
     group: int,
@@ -102,7 +102,7 @@ def _run(
     tasks = min(rows, slots if one_token else plan.shape[0] - 2)
     card = card_of(device)
     merge_heads = settings.merge_heads(tasks * task_tokens * q_heads, card)
-    spec = _spec(record, kv_heads, q_heads // kv_heads, task_tokens, chunked, merge_heads, q.element_size(), card)
+    spec = spec_for(record, kv_heads, q_heads // kv_heads, task_tokens, chunked, merge_heads, q.element_size(), card)
     chosen = spec.settings
 
     step = Strided(q, *q.stride()), Strided(k, *k.stride()), Strided(v, *v.stride()), Layer(plan, pages, recent, table)

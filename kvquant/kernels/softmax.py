@@ -155,12 +155,13 @@ def store_outputs(outputs: Outputs, state: Softmax, queries: Queries, options: O
         total = total * alpha + decay(sink, new_peak, options, BOOST)
         peak, acc = new_peak, acc * alpha[:, None]
     total = nan_unless(all_within(acc, FP32_MAX, 1), total)
-    out = acc * tl.where(total == 0, 0.0, 1 / total)[:, None]
+    divisor = tl.where(total == 0, 1.0, total)  # a query that saw nothing
+    out = acc * (1 / divisor)[:, None]
 
     index, channel = queries.row.to(tl.int64) * SPEC.q_heads + queries.head, tl.arange(0, acc.shape[1])[None, :]
     mask = queries.live[:, None] & (channel < SPEC.record.head_dim)
     ptr = outputs.out_ptr + index[:, None] * SPEC.record.head_dim + channel
     tl.store(ptr, narrow(out, outputs.out_ptr.dtype.element_ty), mask=mask)
     if outputs.lse_ptr is not None:
-        lse = tl.where(total == 0, float("-inf"), peak * options.scale + (tl.log2(total) - BOOST) / LOG2_E)
+        lse = tl.where(total == 0, float("-inf"), peak * options.scale + (tl.log2(divisor) - BOOST) / LOG2_E)
         tl.store(outputs.lse_ptr + index, lse, mask=queries.live)

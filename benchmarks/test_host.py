@@ -1,0 +1,172 @@
+"""Host time of every public call, small and large: python -m pytest benchmarks
+
+"large" has ten times the sequences, each ten times as long. Attention runs on the CPU reference, except
+in `test_triton_layer_call`, where the real launcher runs and the driver is a stand-in.
+"""
+
+import sys
+
+import checkout
+import pytest
+import torch
+
+import kvquant
+from kvquant import PagedQuantCache, ops
+from kvquant.architecture import Architecture
+
+SIZES = {"small": (4, 1024), "large": (40, 10_240)}
+
+
+@pytest.fixture(scope="module", params=SIZES)
+def filled(request):
+    batch, context = SIZES[request.param]
+    cache = PagedQuantCache(
+        1,
+        2,
+        64,
+        "int4",
+        max_tokens=(batch + 2) * (context + 2048),
+        max_seqs=batch + 2,
+        max_context=2 * context,
+        device="cpu",
+    )
+    tokens = torch.randn(2, context, 2, 64).bfloat16()
+    for _ in range(batch):
+        cache.begin_step({cache.add_sequence(): context})
+        cache.layers[0].store(*tokens)
+    return cache
+
+
+def inputs(tokens):
+    return [torch.randn(tokens, heads, 64).bfloat16() for heads in (8, 2, 2)]
+
+
+def in_step(benchmark, cache, counts, call):
+    """Times `call` inside a step, which is then undone."""
+    lengths = {seq: cache.length(seq) for seq in counts}
+
+    def undo():
+        if not cache.abort_step():
+            for seq, length in lengths.items():
+                cache.truncate(seq, length)
+
+    benchmark.pedantic(call, setup=lambda: undo() or cache.begin_step(counts), rounds=5)
+    undo()
+
+
+def on_fork(benchmark, cache, call):
+    forks = []
+
+    def fresh():
+        for seq in set(forks) & set(cache.sequences):
+            cache.free(seq)
+        forks.append(cache.fork(0))
+
+    benchmark.pedantic(lambda: call(forks[-1]), setup=fresh, rounds=20)
+    fresh(), cache.free(forks[-1])
+
+
+def test_decode(benchmark, filled):
+    q, k, v = inputs(len(filled.sequences))
+    in_step(benchmark, filled, dict.fromkeys(filled.sequences, 1), lambda: filled.layers[0](q, k, v))
+
+
+def test_chunk_of_512(benchmark, filled):
+    q, k, v = inputs(512)
+    in_step(benchmark, filled, {0: 512}, lambda: filled.layers[0](q, k, v))
+
+
+def test_store_512(benchmark, filled):
+    _, k, v = inputs(512)
+    in_step(benchmark, filled, {0: 512}, lambda: filled.layers[0].store(k, v))
+
+
+def test_abort_step(benchmark, filled):
+    in_step(benchmark, filled, dict.fromkeys(filled.sequences, 1), filled.abort_step)
+
+
+def test_read(benchmark, filled):
+    benchmark(filled.layers[0].read, 0)
+
+
+def test_memory(benchmark, filled):
+    benchmark(filled.memory)
+
+
+def test_add_length_and_free(benchmark, filled):
+    benchmark(lambda: (filled.length(seq := filled.add_sequence()), filled.free(seq)))
+
+
+def test_fork_and_free(benchmark, filled):
+    benchmark(lambda: filled.free(filled.fork(0)))
+
+
+@pytest.mark.parametrize("dropped", [8, 500])
+def test_truncate(benchmark, filled, dropped):
+    on_fork(benchmark, filled, lambda seq: filled.truncate(seq, filled.length(seq) - dropped))
+
+
+def test_offload_and_restore(benchmark, filled):
+    on_fork(benchmark, filled, lambda seq: filled.free(filled.restore(filled.offload(seq))))
+
+
+def test_save_and_load(benchmark, filled, tmp_path):
+    benchmark(lambda: (filled.save(0, tmp_path / "x"), filled.free(filled.load(tmp_path / "x"))))
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_construct_and_grow(benchmark, size):
+    batch, context = SIZES[size]
+    shape = {"max_tokens": batch * context, "max_seqs": batch, "max_context": context, "device": "cpu"}
+    benchmark(lambda: PagedQuantCache(1, 2, 64, "int4", **shape).grow(max_tokens=2 * batch * context))
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_estimate_and_dense_bytes(benchmark, size):
+    batch, context = SIZES[size]
+    model = Architecture.from_shape(80, 8, 128)
+    benchmark(lambda: (kvquant.estimate(model, context, batch), kvquant.dense_bytes(80, 8, 128, context, batch)))
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_merge_attention(benchmark, size):
+    benchmark(kvquant.merge_attention, torch.randn(8, SIZES[size][0], 32, 128), torch.randn(8, SIZES[size][0], 32))
+
+
+def test_plan_step_and_check_tables(benchmark, filled):
+    layer, count = filled.layers[0].storage, len(filled.sequences)
+    plan, lists = ops.make_plan(layer), (list(range(count)), [filled.length(0) - 2] * count, [1] * count)
+    benchmark(lambda: (ops.plan_step(plan, *lists), ops.check_tables(layer, plan)))
+
+
+def ragged_decode(layers, context, backend):
+    """64 sequences that fill pages at different steps. The pool's memory is never touched."""
+    cache = PagedQuantCache(
+        layers, 8, 128, "int4", max_tokens=64 * (context + 1200), max_seqs=64, backend=backend, device="cpu"
+    )
+    counts = {cache.add_sequence(): context + i for i in range(64)}
+    cache.begin_step(counts)
+    for layer in cache.layers:
+        layer.rows = sum(counts.values())
+    return cache, dict.fromkeys(counts, 1)
+
+
+@pytest.mark.parametrize("context", [1024, 131_072])
+def test_begin_step_at_batch_64(benchmark, context):
+    """The target is 100 us."""
+    cache, counts = ragged_decode(1, context, "reference")
+    benchmark.pedantic(lambda: cache.begin_step(counts, graph_rows=64), rounds=1024)
+
+
+@pytest.mark.parametrize("context", [1024, 131_072])
+def test_triton_layer_call(benchmark, context):
+    """The target is 40 us, with the two calls into the CUDA driver that this leaves out."""
+    sys.path.insert(0, str(checkout.ROOT / "kernels"))
+    from offline import offline
+
+    with offline(90):
+        cache, counts = ragged_decode(1, context, "triton")
+        q, k, v = (torch.empty(64, heads, 128, dtype=torch.bfloat16) for heads in (32, 8, 8))
+        benchmark.pedantic(
+            lambda: cache.layers[0](q, k, v), setup=lambda: cache.begin_step(counts), rounds=1024, warmup_rounds=2
+        )

@@ -1,0 +1,95 @@
+"""Compile the kernels without a GPU, and hold the decode loop to its instruction budget.
+
+python kernels/budget.py            # the check that CI runs
+python kernels/budget.py --grid     # counts and spills for every head shape of the benchmarks
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+sys.path[1:1] = [str(Path(__file__).resolve().parent.parent / folder) for folder in ("", "benchmarks")]
+
+import checkout
+import grid
+import torch
+import triton
+from offline import compile_step
+from sass import disassemble
+
+from kvquant.kernels.layout import PAGE
+
+BUDGETS = {"int4": 2.5, "int8": 3.2, "fp8": 3.5}  # instructions per element, at head_dim 128 under Triton 3.6
+
+
+def decode_loop(
+    arch: int, format: str, q_heads: int, kv_heads: int, head_dim: int, tokens: int = 1
+) -> dict[str, object]:
+    kernel = compile_step(arch, format, q_heads, kv_heads, head_dim, tokens)["decode"]
+    listing = disassemble(kernel)
+    loop = listing.page_loop
+    waits = [int(i.operands.split(",")[1], 16) for i in loop.matching("DEPBAR") if "SB0," in i.operands]
+    return {
+        "arch": f"sm_{arch}",
+        "format": format,
+        "q_heads": q_heads,
+        "kv_heads": kv_heads,
+        "head_dim": head_dim,
+        "tokens": tokens,
+        "per_element": round(len(loop.instructions) * 32 / (2 * PAGE * head_dim), 2),
+        "registers": listing.registers,
+        "spills_in_loop": len(loop.matching("LDL|STL")),
+        "shared_bytes": kernel.metadata.shared,
+        "copied_by_16": 16 * 32 * len(loop.matching(r"LDGSTS.*\.128")),
+        "copies_left_in_flight": min(waits, default=0),
+    }
+
+
+def check_budgets() -> list[str]:
+    rows = [decode_loop(arch, name, 8 * group, 8, 128) for arch in (80, 90) for name in BUDGETS for group in (4, 8)]
+    print("\n".join(" ".join(f"{key}={value}" for key, value in row.items()) for row in rows))
+    faults = []
+    for row in rows:
+        code_bytes = 2 * PAGE * 128 // (2 if row["format"] == "int4" else 1)
+        rules = {
+            "is over its budget": row["per_element"] > BUDGETS[row["format"]],
+            "spills": row["spills_in_loop"] > 0,
+            "does not copy its codes 16 bytes at a time": row["copied_by_16"] < code_bytes,
+            "waits for all its copies": row["copies_left_in_flight"] == 0,
+        }
+        faults += [
+            f"{row['format']} on {row['arch']} with {row['q_heads']} heads {fault}"
+            for fault, found in rules.items()
+            if found
+        ]
+    return faults
+
+
+def compile_everything() -> None:
+    """Every kernel, at the shapes that need the most shared memory. Triton raises if a card has too little."""
+    for arch in 80, 86, 89, 90:
+        compile_step(arch, "fp8", head_dim=256)
+        compile_step(arch, "fp8", head_dim=256, tokens=100, dtype=torch.float32 if arch in (86, 90) else torch.bfloat16)
+    for arch in 80, 90:
+        compile_step(arch, "int8/int4", 7, 1, 80, tokens=4, dtype=torch.float16, options=True)
+        compile_step(arch, "int4/int8", tokens=100, options=True)
+    print("every kernel compiles for sm_80, sm_86, sm_89 and sm_90")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--grid", action="store_true")
+    if parser.parse_args().grid:
+        shapes = [*((*heads, 1) for heads in (grid.MAIN, *grid.OTHER_HEADS)), (*grid.MAIN, 4)]
+        rows = [decode_loop(arch, name, *shape) for arch in (90, 80) for name in BUDGETS for shape in shapes]
+        checkout.write_csv(checkout.RESULTS / f"instructions-triton-{triton.__version__}.csv", rows, show=True)
+        return
+    compile_everything()
+    if triton.__version__.startswith("3.6."):
+        sys.exit("\n".join(check_budgets()) or None)
+
+
+if __name__ == "__main__":
+    main()

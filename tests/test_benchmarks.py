@@ -1,0 +1,61 @@
+"""The benchmark scripts, end to end at sizes where their times mean nothing."""
+
+import csv
+
+import pytest
+from harness import DEVICE, run_python
+
+pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="on a GPU, run the benchmarks themselves")
+
+
+def rows(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_decode_reports_missing_peers_and_carries_on(tmp_path):
+    run_python(
+        "benchmarks/decode.py", "--tiny", "--only", "kvquant|sdpa|flash-attention", "--out", tmp_path, interpret=True
+    )
+    timings, other, failures, targets = (
+        rows(tmp_path / f"interpreter-{name}.csv") for name in ("decode", "other", "failures", "targets")
+    )
+    assert {"device", "kernel", "format", "batch", "context", "q_heads", "kv_heads", "head_dim", "microseconds"} <= set(
+        timings[0]
+    )
+    assert {(row["kernel"], row["format"]) for row in timings} == {
+        ("sdpa-flash", "bf16"),
+        *(("kvquant", x) for x in ("int4", "int8", "fp8")),
+    }
+    assert {(row["even"], row["tokens"]) for row in timings} == {("True", "1")}
+    assert {row["group"] for row in other} == {"skewed", "drafts", "chunk"}
+    assert {"flash-attention-3", "sdpa-cudnn"} <= {row["kernel"] for row in failures}
+    assert {row["verdict"] for row in targets} == {"not measured"}
+    assert (tmp_path / "interpreter-decode.png").exists()
+
+
+def test_sweep(tmp_path):
+    run_python("kernels/sweep.py", "--tiny", "--format", "int4", "--out", tmp_path, interpret=True)
+    assert [float(row["microseconds"]) > 0 for row in rows(tmp_path / "interpreter-sweep.csv")] == [True] * 3
+
+
+def test_throughput_gives_both_caches_the_same_memory(tmp_path):
+    run_python("benchmarks/throughput.py", "--tiny", "--gib", 0.001, "--context", 2048, "--out", tmp_path)
+    assert [(row["format"], row["batch"]) for row in rows(tmp_path / "cpu-throughput.csv")] == [
+        ("bf16", "2"),
+        ("int4", "5"),
+    ]
+
+
+def test_generate(tmp_path):
+    sizes = "--context", 200, "--batch", 1, "--layers", 1, "--hidden", 64, "--new-tokens", 3
+    run_python("benchmarks/generate.py", *sizes, "--out", tmp_path)
+    assert {"kvquant int4", "DynamicCache"} <= {row["cache"] for row in rows(tmp_path / "cpu-generate.csv")}
+
+
+def test_a_short_soak():
+    assert "no page leaked" in run_python("benchmarks/soak.py", "--operations", 20_000)
+
+
+def test_the_host_benchmarks_run():
+    assert " passed" in run_python("-m", "pytest", "-q", "benchmarks", "--benchmark-disable", "-k", "small or 1024")

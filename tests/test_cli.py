@@ -1,0 +1,133 @@
+"""The commands."""
+
+import json
+import sys
+
+import pytest
+from harness import DEVICE, MODEL, run_python
+from test_estimate import DEEPSEEK, LLAMA_70B
+
+from kvquant import dense_bytes
+from kvquant.cli.app import main
+
+SHAPE = "--layers", 80, "--kv-heads", 8, "--head-dim", 128
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    def run(*arguments, code=0):
+        monkeypatch.setattr(sys, "argv", ["kvquant", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        captured = capsys.readouterr()
+        assert stopped.value.code == code, captured.err
+        return captured.err if code else captured.out
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def small_model(tmp_path_factory):
+    """A random model with the real tokenizer, in a folder whose name looks like markup."""
+    from test_hf import tiny
+    from transformers import AutoTokenizer
+
+    folder, tokenizer = tmp_path_factory.mktemp("models") / "[bold] $x^$", AutoTokenizer.from_pretrained(MODEL)
+    tiny(vocab_size=len(tokenizer)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def test_estimate_from_a_shape_imports_nothing_heavy():
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys(["torch", "numpy", "transformers"]))
+sys.argv = {["kvquant", "estimate", *map(str, SHAPE), "--context", "4k", "--batch", "8"]}
+from kvquant.cli.app import main
+main()
+"""
+    assert "10,737,418,240" in run_python("-c", script)
+
+
+def test_estimate_as_json_and_plot(run, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B))
+    options = (
+        "--context",
+        "128K",
+        "--gpu",
+        "h100-80gb",
+        "--weight-bits",
+        4,
+        "--params",
+        "70B",
+        "--plot",
+        tmp_path / "plot.png",
+    )
+    report = json.loads(run("estimate", tmp_path, *options, "--json"))
+    assert (report["dense_bytes"], report["weight_bytes"]) == (40 << 30, 35 * 10**9)
+    assert [report["fit"][name]["fits"] for name in ("16-bit", "int8", "int4")] == [False, True, True]
+    assert report["levers"]["MHA, 64 KV heads"]["16-bit"] == 320 << 30
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_estimate_says_what_it_cannot_store(run, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK))
+    out = run("estimate", tmp_path, "--tp", 8, "--gpu", "141GB")
+    assert "70,272" in out
+    assert "cannot store latent attention" in out
+    assert "int4" not in out
+
+
+def test_the_help_explains_k_and_m(run):
+    assert "k is 1,024 and M is 1,048,576" in " ".join(run("estimate", "--help").split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("estimate", *SHAPE, "--context", "-5"), "--context must be a positive whole number"),
+        (("estimate", *SHAPE[:4]), "--head-dim is missing"),
+        (("estimate", *SHAPE, "--gpu", "a100"), "--gpu must be one of"),
+        (("estimate", *SHAPE, "--weight-bits", "nan"), "--weight-bits must be"),
+        (("estimate", *SHAPE, "--plot", "plot.txt"), "--plot must end in"),
+        (("estimate", "missing/config.json"), "does not exist"),
+        (("estimate", "README.md"), "not valid JSON"),
+        (("bench", "--format", "int2"), "format must be one of"),
+        (("bench", "--synthetic", "--context", "8M", "--batch", "4k"), "must fit"),
+        (("quality", MODEL, "--text", "missing.txt"), "missing.txt"),
+        (("quality", MODEL, "--tokens", "10"), "--tokens must be from 192"),
+    ],
+)
+def test_bad_input_gets_one_line(run, arguments, message):
+    (line,) = run(*arguments, code=1).strip().splitlines()[-1:]
+    assert line.startswith("kvquant: ")
+    assert message in line
+
+
+def test_bench_on_synthetic_data(run):
+    report = json.loads(run("bench", "--synthetic", "--context", 512, "--batch", 1, "--format", "int4", "--json"))
+    ours, dense = report["results"]
+    assert report["backend"] == ("triton" if DEVICE == "cuda" else "reference")
+    assert ours["dense_bytes"] == dense_bytes(32, 8, 128, 512)
+    assert ours["bytes"] == 32 * 8 * (8 * 9216 + 65_536) + 8 * 4
+    assert dense["gaussian_error"] < 0.01 < ours["gaussian_error"] < 0.15
+    assert ours["microseconds"] > 0
+
+
+@pytest.mark.model
+def test_bench_on_a_model(run, small_model):
+    out = run("bench", small_model, "--context", 256, "--batch", 2, "--format", "fp8,int8/int4")
+    for expected in str(small_model), "KL", "dense formula", "int8/int4", "microseconds", "Triton kernels":
+        assert expected in out
+
+
+@pytest.mark.model
+def test_quality(run, small_model, tmp_path):
+    options = "quality", small_model, "--tokens", 256, "--windows", 2, "--format", "int4"
+    control, ours = json.loads(run(*options, "--json", "--plot", tmp_path / "plot.svg"))["results"]
+    assert (control["kl"], control["top1"]) == (0, 1)
+    assert ours["kl"] > 0
+    assert (len(ours["layer_errors"]), len(ours["passkey"])) == (2, 4)
+    assert "<svg" in (tmp_path / "plot.svg").read_text()
+    assert "Pass keys found" in run(*options)
+    assert "at most the model's 2,048 positions" in run("quality", small_model, "--tokens", "4k", code=1)
