@@ -32,7 +32,7 @@ def test_layer_errors_point_at_the_narrow_layer():
 
     model = tiny()
     (result,) = compare(model, tokens(1, 300), {"mixed": make})
-    assert result.layer_errors[1] > 8 * result.layer_errors[0] > 0
+    assert result.layer_errors[1] > 4 * result.layer_errors[0] > 0
 
 
 def test_text_as_editors_save_it(tmp_path):

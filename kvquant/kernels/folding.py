@@ -16,7 +16,7 @@ import triton.language as tl
 
 from kvquant.kernels.arguments import BLOCK, PAGE
 from kvquant.kernels.codec import code_scale, load_key_codes, load_key_scales, rotation_matrix, stack_blocks
-from kvquant.kernels.numerics import power_of_two
+from kvquant.kernels.numerics import multiply_add, power_of_two
 from kvquant.kernels.softmax import normalize_queries
 
 
@@ -75,8 +75,14 @@ def page_scores(ptr: tl.tensor, q: Stacked, FP32: tl.constexpr, RECORD: tl.const
 
     # With q below 8, gains up to 1024 and steps scaled below 2, the folded queries fit fp16.
     unit, inverse = power_of_two(tl.maximum(tl.max(step, 0), 2.0**-15))
-    gained = q.high * _per_query(tl.reshape(gain, (BLOCKS, BLOCK)), QUERIES)
-    rotated = tl.dot(gained, _unstack(q.matrix * inverse.to(tl.float16), BLOCK, False))
+    gain = _per_query(tl.reshape(gain, (BLOCKS, BLOCK)), QUERIES)
+    gained = q.high * gain
+    # Real queries are large in a few channels, where the rounding of this product would show. It is added back.
+    lost = multiply_add(q.high, gain, -gained)
+    if FP32:
+        lost = multiply_add(q.low, gain, lost)
+    matrix = _unstack(q.matrix * inverse.to(tl.float16), BLOCK, False)
+    rotated = tl.dot(gained, matrix, tl.dot(lost, matrix))
     folded = (rotated * _per_query(_product_order(tl.reshape(step, (BLOCKS, BLOCK))), QUERIES)).to(tl.float16)
 
     offset = _row_product(zero, _unstack(q.high, QUERIES, False))

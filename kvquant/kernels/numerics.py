@@ -40,6 +40,13 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def split_fp16(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """fp32 x as the sum of two fp16 numbers."""
+    high = x.to(tl.float16)
+    return high, (x - high.to(tl.float32)).to(tl.float16)
+
+
+@triton.jit
 def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     """a * b + c in fp16, rounded once. The interpreter would round the product too."""
     return (a.to(tl.float32) * b + c).to(tl.float16) if INTERPRETED else tl.fma(a, b, c)

@@ -22,7 +22,7 @@ from kvquant.kernels.codec import (
     rotate_fast,
     rotation_matrix,
 )
-from kvquant.kernels.numerics import multiply_add, nan_unless, power_of_two
+from kvquant.kernels.numerics import multiply_add, nan_unless, power_of_two, split_fp16
 from kvquant.kernels.softmax import (
     Queries,
     Softmax,
@@ -61,13 +61,14 @@ def _page_scores(
     step_unit, step = _normalized(step)
     gain_unit, gain = _normalized(gain)
     code = _whole_codes(load_key_codes(ptr, RECORD), code_scale(False, RECORD)[:, None]) - RECORD.keys.mid
-    k = rotate_fast(code.to(tl.float16) * step[None, :], matrix).to(tl.float16) * gain[None, :]
+    # Real queries are large in a few channels. One fp16 key would miss a sink's score by several times the limit.
+    k, k_low = split_fp16(rotate_fast(code * step[None, :], matrix) * gain.to(tl.float32)[None, :])
 
     zeros = tl.broadcast_to(zero[:, None], (RECORD.width, 16))
-    offset = tl.dot(q, zeros)
+    offset, score = tl.dot(q, zeros), tl.dot(q, tl.trans(k), tl.dot(q, tl.trans(k_low)))
     if FP32:
-        offset += tl.dot(q_low, zeros)
-    return tl.fma(tl.dot(q, tl.trans(k)), step_unit * gain_unit, tl.max(offset, 1)[:, None])
+        offset, score = tl.dot(q_low, zeros, offset), tl.dot(q_low, tl.trans(k), score)
+    return tl.fma(score, step_unit * gain_unit, tl.max(offset, 1)[:, None])
 
 
 @triton.jit

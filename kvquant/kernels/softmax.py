@@ -13,7 +13,7 @@ import triton.language as tl
 
 from kvquant.kernels.arguments import Outputs, Step
 from kvquant.kernels.calls import Options
-from kvquant.kernels.numerics import FP32_MAX, all_within, nan_unless, narrow, power_of_two, product
+from kvquant.kernels.numerics import FP32_MAX, all_within, nan_unless, narrow, power_of_two, product, split_fp16
 from kvquant.kernels.tasks import Task, element_ptr, load_exact, position_of
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -56,9 +56,8 @@ def normalize_queries(q: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """q as unit * (high + low), with fp16 parts below 8. `low` matters only for fp32 models."""
     q = q.to(tl.float32)
     unit, inverse = power_of_two(tl.max(tl.abs(q), 1) * 0.25)
-    q *= inverse[:, None]
-    high = q.to(tl.float16)
-    return unit, high, (q - high.to(tl.float32)).to(tl.float16)
+    high, low = split_fp16(q * inverse[:, None])
+    return unit, high, low
 
 
 @triton.jit

@@ -15,8 +15,9 @@ CHARACTERS_PER_TOKEN = 16  # more than any tokenizer packs, so that a huge text 
 
 def load_model(name: str, device: torch.device, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
     """The model and its tokenizer: fp32 on a CPU and the checkpoint's own dtype on a GPU, unless `dtype` is given."""
-    import kvquant.hf  # noqa: F401  (says what to install)
     from transformers import AutoModelForCausalLM, AutoTokenizer, logging
+
+    import kvquant.hf  # noqa: F401  (says what to install)
 
     logging.disable_progress_bar()
     chosen = dtype or (torch.float32 if device.type == "cpu" else "auto")
