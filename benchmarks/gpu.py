@@ -16,7 +16,7 @@ import checkout
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 # Every kernel and every kind of step, without the tests that are large on purpose.
-SANITIZED = "(ragged_decode or share_a_step or must_reuse or past_the_table) and triton and not (int8 or fp8)"
+SANITIZED = "(ragged_decode or share_a_step or options or past_the_table) and triton and not (int8 or fp8)"
 
 
 def run(label: str, command: list[str], **env: str) -> bool:

@@ -70,11 +70,8 @@ def main() -> None:
             raise SystemExit(f"pages leaked:\n{cache.memory()}")
         gc.collect()
         readings.append((sys.getallocatedblocks(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10))
-        print(
-            f"{tenth * (operations // 10):>9,} operations, {time.monotonic() - start:.0f} s: %d Python blocks, peak of %d MiB"
-            % readings[-1],
-            flush=True,
-        )
+        progress = f"{tenth * (operations // 10):>9,} operations, {time.monotonic() - start:.0f} s"
+        print(f"{progress}: {readings[-1][0]} Python blocks, peak of {readings[-1][1]} MiB", flush=True)
     print(dict(done))
     blocks, mebibytes = (last - early for last, early in zip(readings[-1], readings[2], strict=True))
     if blocks > 1000 or mebibytes > 8:

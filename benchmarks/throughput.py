@@ -93,9 +93,8 @@ def main() -> None:
         )
         torch.cuda.empty_cache()
     checkout.write_csv(args.out / f"{card_name(name_of_device)}-throughput.csv", rows, show=True)
-    print(
-        f"INT4 gives {rows[1]['tokens_per_second'] / rows[0]['tokens_per_second']:.2f} times the tokens per second; the target is 2.5"
-    )
+    dense, ours = (row["tokens_per_second"] for row in rows)
+    print(f"INT4 gives {ours / dense:.2f} times the tokens per second; the target is 2.5")
 
 
 if __name__ == "__main__":

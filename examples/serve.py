@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
 import random
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from generate import STORY
 from llama import Runner, chat_tokens, load
@@ -93,7 +93,7 @@ def main() -> None:
 
     model, tokenizer = load()
     prompts = [chat_tokens(tokenizer, question, system=f"Answer from these notes. {STORY}") for question in QUESTIONS]
-    system = os.path.commonprefix(prompts)
+    system = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*prompts, strict=False))]
     rng = random.Random(0)
     requests = [
         Request(i, prompts[i % len(prompts)][len(system) :], rng.randint(args.new_tokens // 2 + 1, args.new_tokens))
@@ -119,7 +119,8 @@ def main() -> None:
     )
     print(f"\n{generated / seconds:.1f} tokens/s on {cache.device}, {step} steps, {server.offloads} offloads")
     print(
-        f"{held / 2**20:.1f} MiB, against {reserved / 2**20:.1f} MiB for {args.batch} x {args.max_length} tokens reserved at 16 bits"
+        f"{held / 2**20:.1f} MiB, against {reserved / 2**20:.1f} MiB"
+        f" for {args.batch} x {args.max_length} tokens reserved at 16 bits"
     )
 
 

@@ -131,14 +131,18 @@ class Allocator:
                 raise OutOfPagesError(f"a sequence may reach {limit:,} tokens with this max_tokens, got {length:,}")
             raise ValueError(f"a sequence may reach max_context={limit:,} tokens, got {length:,}")
 
-    def add(self, length: int = 0, floor: int = 0, firsts: list[int] | None = None) -> int:
-        """A new sequence, with fresh pages from page `firsts[pool]` on if it has a length."""
+    def check_room(self, length: int, firsts: list[int]) -> None:
         if not self._slots.free:
             raise OutOfSequencesError(f"the cache already holds max_seqs={self._shape.max_seqs} sequences: free one")
         self._check_length(length)
-        wanted = list(zip(self.pools, firsts or [0] * len(self.pools), strict=True))
-        for pool, first in wanted:
+        for pool, first in zip(self.pools, firsts, strict=True):
             pool.require(pages_for(length) - first)
+
+    def add(self, length: int = 0, floor: int = 0, firsts: list[int] | None = None) -> int:
+        """A new sequence, with fresh pages from page `firsts[pool]` on if it has a length."""
+        firsts = firsts or [0] * len(self.pools)
+        self.check_room(length, firsts)
+        wanted = zip(self.pools, firsts, strict=True)
         lists = [PageList(first, [pool.take() for _ in range(first, pages_for(length))]) for pool, first in wanted]
         seq, self._next_id = self._next_id, self._next_id + 1
         self.sequences[seq] = Sequence(self._slots.take(), lists, length, floor)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvquant import backends, checks, inputs, memory, saved, storage, transfer
-from kvquant.allocator import Allocator, Sequence, Step
+from kvquant.allocator import Allocator, Step
 from kvquant.checks import FormatSpec
 from kvquant.errors import StepError
 from kvquant.kernels.calls import Storage
@@ -18,6 +18,7 @@ from kvquant.kernels.layout import PAGE, ROLLBACK
 from kvquant.layer import PENDING, Layer, Shared
 from kvquant.plan import Plan
 from kvquant.sizing import CacheShape, LayerShape
+from kvquant.tables import PageTables
 
 ASSUMED_GROUP = 8  # query heads per KV head that max_bytes leaves scratch for, if num_q_heads is not given
 
@@ -82,16 +83,19 @@ class PagedQuantCache:
         self._shared = Shared(self._allocator, self.backend, num_q_heads)
         if max_bytes is not None:
             self._shared.scratch_limit = budget_heads * self._scratch_floats(shape)
-        self._backups: list[transfer.Backup] = []
-        self._tables: list[Tensor] = []
-        self.layers: tuple[Layer, ...] = ()
-        self._allocate(shape)
+        self._tables, self._plans = PageTables(shape, self.device), self._make_plans(shape)
+        layers: list[Layer] = []
+        for index, layer in enumerate(shape.layers):
+            plan, previous = self._plans[self._windows.index(layer.window)], layers[-1] if layers else None
+            layers.append(Layer(index, self._storage(shape, index), plan, self._shared, previous, num_layers))
+        self.layers = tuple(layers)
+        self._renew_scratch()
 
     @classmethod
     def from_config(
         cls, config: Any, format: FormatSpec | list[FormatSpec] = "int8", *, tp: int = 1, **options: Any
     ) -> PagedQuantCache:
-        """A cache for one of `tp` ranks, with a layer for each of the model's layers that has keys and values of its own.
+        """A cache for one of `tp` ranks, with a layer for each of the model's that has keys of its own.
 
         `config` is a model id, a path, a dict or a transformers config. `options` are the constructor's.
         """
@@ -102,31 +106,16 @@ class PagedQuantCache:
     def _scratch_floats(self, shape: CacheShape) -> int:
         return shape.partial_floats(1, self._card) if self.backend == "triton" else 0
 
-    def _allocate(self, shape: CacheShape) -> None:
-        """Make or enlarge the tensors, a layer at a time. If memory runs out on the way, each layer stays usable."""
-        size = shape.max_seqs, shape.table_width
-        old_tables = self._tables or [None] * len(self._windows)
-        self._tables = [storage.allocate(size, torch.int32, self.device, old) for old in old_tables]
-        layers = list(self.layers)
-        for layer in layers:
-            layer.storage = layer.storage._replace(table=self._tables[self._windows.index(layer.window)])
-        plans = [
-            Plan(shape.max_seqs, shape.workers(window, self._card), window, self.device) for window in self._windows
-        ]
-        for index, layer_shape in enumerate(shape.layers):
-            pool, old = self._windows.index(layer_shape.window), layers[index].storage if self.layers else None
-            pages = shape.pool_pages(layer_shape.window)
-            both = storage.allocate_layer(layer_shape, pages, shape.max_seqs, self.dtype, self.device, old)
-            tensors = Storage(*both, self._tables[pool], layer_shape.record)
-            if self.layers:
-                layers[index].storage = tensors
-            else:
-                layers.append(Layer(index, tensors, plans[pool], self._shared, layers[-1] if layers else None))
-        for layer in layers:
-            layer.plan = plans[self._windows.index(layer.window)]
-        self.layers, self._plans, self._shape = tuple(layers), plans, shape
-        self._allocator.grow(shape)
-        self._shared.scratch, self._shared.scratch_floats = None, self._scratch_floats(shape)
+    def _make_plans(self, shape: CacheShape) -> list[Plan]:
+        return [Plan(shape.max_seqs, shape.workers(x, self._card), x, self.device) for x in self._windows]
+
+    def _storage(self, shape: CacheShape, index: int, old: Storage | None = None) -> Storage:
+        layer = shape.layers[index]
+        table = self._tables.tensors[self._windows.index(layer.window)]
+        return storage.allocate_layer(layer, shape.pool_pages(layer.window), table, self.dtype, old)
+
+    def _renew_scratch(self) -> None:
+        self._shared.scratch, self._shared.scratch_floats = None, self._scratch_floats(self._shape)
         if self._shared.q_heads is not None:
             self._shared.reserve_scratch(self._shared.q_heads, self.device)
 
@@ -153,14 +142,14 @@ class PagedQuantCache:
         return self._allocator[seq].length
 
     def memory(self) -> memory.MemoryReport:
-        scratch = [backup.contents for backup in self._backups] + [self._shared.scratch]
+        scratch = [backup.contents for backup in self._shared.backups] + [self._shared.scratch]
         return memory.report(self.layers, self._allocator, self._shape, sum(x.nbytes for x in scratch if x is not None))
 
     def tensors(self) -> list[Tensor]:
         """The device tensors that steps read and write. Only `grow` moves them."""
         own = [tensor for layer in self.layers for tensor in (layer.storage.pages, layer.storage.recent)]
         scratch = [] if self._shared.scratch is None else [self._shared.scratch]
-        return own + self._tables + [plan.tensor for plan in self._plans] + scratch
+        return own + self._tables.tensors + [plan.tensor for plan in self._plans] + scratch
 
     def _unfinished(self) -> Layer | None:
         """The first layer that an eager step still waits for. A step without tokens waits for none."""
@@ -187,25 +176,7 @@ class PagedQuantCache:
         if self._shared.step is not None:
             for plan in self._plans:
                 plan.fill([], [], [], [], append=True)
-        self._shared.step, self._backups = None, []
-
-    def _upload_pages(self, pool: int, rows: Iterable[tuple[Sequence, int]]) -> None:
-        """Bring the page table up to date for each sequence, from the given page on."""
-        table = self._tables[pool]
-        places: list[int] = []
-        ids: list[int] = []
-        for sequence, start in rows:
-            entries = sequence.lists[pool].entries(start)
-            place = sequence.slot * table.shape[1] + start
-            places += range(place, place + len(entries))
-            ids += entries
-        if ids:
-            index, values = transfer.to_device([places, ids], self.device)
-            table.put_(index, values.int())
-
-    def _upload_sequences(self, sequences: list[Sequence]) -> None:
-        for pool in range(len(self._tables)):
-            self._upload_pages(pool, [(sequence, sequence.lists[pool].first) for sequence in sequences])
+        self._shared.step, self._shared.backups = None, []
 
     def add_sequence(self) -> int:
         """A new, empty sequence. Ids are never reused."""
@@ -230,12 +201,10 @@ class PagedQuantCache:
             if sum(numbers) != len(numbers):
                 raise ValueError(f"counts must all be 1 when graph_rows is given, got {max(numbers)}")
         step = self._allocator.begin(sequences, numbers, append)
-        self._backups = []
+        self._shared.backups = []
         try:
-            self._backups = transfer.back_up(step, self.layers, self._windows)
-            if step.changes:
-                for pool in range(len(self._tables)):
-                    self._upload_pages(pool, [(c.sequence, c.open_page) for c in step.changes if c.pool == pool])
+            self._shared.backups = transfer.back_up(step, self.layers, self._windows)
+            self._tables.apply(step.changes)
             slots, floors = [s.slot for s in sequences], [s.floor for s in sequences]
             for plan in self._plans:
                 plan.fill(slots, step.lengths, numbers, floors, append)
@@ -248,11 +217,11 @@ class PagedQuantCache:
 
     def _undo(self, step: Step) -> None:
         self._allocator.undo(step)
-        for backup in self._backups:
+        for backup in self._shared.backups:
             backup.restore()
         self._shared.step = step
         self._end_step()
-        self._upload_sequences([sequence for sequence in step.sequences if sequence.live])
+        self._tables.rewrite([sequence for sequence in step.sequences if sequence.live])
 
     def abort_step(self) -> bool:
         """Undo an unfinished step, or the latest graph step, exactly. Returns whether there was one."""
@@ -270,10 +239,12 @@ class PagedQuantCache:
         parent, child = self._allocator[seq], self._allocator[new]
         for layer in self.layers:
             layer.storage.recent[child.slot] = layer.storage.recent[parent.slot]
-        for table, pages in zip(self._tables, child.lists, strict=True):
-            held = slice(pages.first, pages.first + len(pages.ids))
-            table[child.slot, held] = table[parent.slot, held]
+        self._tables.copy_row(parent, child)
         return new
+
+    def check_truncate(self, seq: int, length: int) -> None:
+        """Raise what `truncate` would, without changing anything."""
+        self._allocator.check_truncation(self._allocator[seq], length)
 
     def truncate(self, seq: int, length: int) -> None:
         """Keep the first `length` tokens. Within 32 tokens of the greatest length reached, this is exact."""
@@ -292,12 +263,17 @@ class PagedQuantCache:
             self._allocator[seq], self.layers, self._windows, saved.describe(self._shape, self.dtype)
         )
 
+    def _check_import(self, sequence: saved.SavedSequence, name: str) -> list[int]:
+        firsts = sequence.first_pages(self._shape, self.dtype, name)
+        self._allocator.check_room(sequence.length, firsts)
+        return firsts
+
     def _import(self, sequence: saved.SavedSequence, name: str) -> int:
-        seq = self._allocator.add(sequence.length, sequence.floor, sequence.first_pages(self._shape, self.dtype, name))
+        seq = self._allocator.add(sequence.length, sequence.floor, self._check_import(sequence, name))
         self._end_step()
         try:
             transfer.fill(self._allocator[seq], self.layers, self._windows, sequence)
-            self._upload_sequences([self._allocator[seq]])
+            self._tables.rewrite([self._allocator[seq]])
         except BaseException:
             self.free(seq)
             raise
@@ -323,7 +299,8 @@ class PagedQuantCache:
     def load(self, path: saved.FilePath) -> int:
         """Read a saved sequence, as a new sequence."""
         self._require_finished("load")
-        return self._import(saved.read(path), repr(str(path)))
+        name = repr(str(path))
+        return self._import(saved.read(path, lambda sequence: self._check_import(sequence, name)), name)
 
     def grow(
         self, *, max_tokens: int | None = None, max_seqs: int | None = None, max_rollback: int | None = None
@@ -343,5 +320,14 @@ class PagedQuantCache:
         )
         storage.check_room(shape, self.device)
         self._end_step()
-        self._shared.scratch_limit = None
-        self._allocate(shape)
+        # If memory runs out on the way, every layer still holds its tokens and has the one current table.
+        self._tables, plans = PageTables(shape, self.device, self._tables), self._make_plans(shape)
+        for layer in self.layers:
+            layer.storage = layer.storage._replace(table=self._tables.tensors[self._windows.index(layer.window)])
+        for layer in self.layers:
+            layer.storage = self._storage(shape, layer.index, layer.storage)
+        for layer in self.layers:
+            layer.plan = plans[self._windows.index(layer.window)]
+        self._plans, self._shape, self._shared.scratch_limit = plans, shape, None
+        self._allocator.grow(shape)
+        self._renew_scratch()

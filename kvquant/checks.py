@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, TypeVar
 
 from kvquant.kernels.layout import BLOCK, FORMATS, Record, record_layout
@@ -35,9 +36,9 @@ def whole(name: str, value: Any, low: int = 1, high: int | None = None) -> int:
 
 
 def positive(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float):
+    if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    if not 1e-20 < value < 1e20:
+    if not 1e-20 < float(value) < 1e20:
         raise ValueError(f"{name} must be a positive number between 1e-20 and 1e20, got {value!r}")
     return float(value)
 

@@ -59,7 +59,7 @@ def _locate(source: str | os.PathLike[str]) -> Path:
 
 
 def _check_fields(fields: dict[str, Any], kind: Any) -> None:
-    """A class default would stand in for a missing or mistyped size without a word. Nested configs do rely on defaults."""
+    """A class default would silently stand in for a missing size. Only nested configs are saved without them."""
     nested = bool(kind.sub_configs) and any(
         isinstance(value, dict) for key, value in fields.items() if key in kind.sub_configs
     )

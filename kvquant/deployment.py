@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from bisect import bisect_right
 from collections.abc import Callable
@@ -38,8 +39,10 @@ def parse_gpu(name: str) -> int:
 
 def _largest(fits: Callable[[int], bool]) -> int | None:
     """The largest count that fits, or None if memory sets no limit."""
-    count = bisect_right(range(1, MAX_COUNT + 1), False, key=lambda n: not fits(n))
-    return None if count == MAX_COUNT else count
+    if fits(MAX_COUNT):
+        return None
+    limit = next(16**power for power in itertools.count(1) if not fits(16**power))
+    return bisect_right(range(1, limit), False, key=lambda n: not fits(n))
 
 
 @dataclass(frozen=True)

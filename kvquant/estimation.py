@@ -8,6 +8,7 @@ from typing import Any
 from kvquant import checks
 from kvquant.checks import FormatSpec
 from kvquant.config_rules import read_architecture
+from kvquant.kernels.layout import record_layout
 from kvquant.sizing import CacheShape, LayerShape
 
 MAX_COUNT = 2**40  # tokens or sequences; it is only arithmetic
@@ -44,7 +45,7 @@ def estimate(
     model = read_architecture(config).per_rank(tp)
     formats = checks.per_layer("format", format, len(model.layers), checks.parse_format)
     stored = tuple(
-        LayerShape(layer.kv_heads, checks.parse_record(layer.key_dim, pair), layer.window)
+        LayerShape(layer.kv_heads, record_layout(layer.key_dim, *pair), layer.window)
         for layer, pair in zip(model.layers, formats, strict=True)
         if not layer.obstacle
     )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, overload
+from dataclasses import dataclass, field
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ class Shared:
     q_heads: int | None
     step: Step | None = None
     graph_step: bool = False
+    backups: list[storage.Backup] = field(default_factory=list)
     scratch: Tensor | None = None
     scratch_floats: int = 0  # per query head; 0 if the back end needs none
     scratch_limit: int | None = None  # floats that max_bytes leaves room for
@@ -37,9 +38,11 @@ class Shared:
 
 
 class Layer:
-    def __init__(self, index: int, tensors: Storage, plan: Plan, shared: Shared, previous: Layer | None) -> None:
+    def __init__(
+        self, index: int, tensors: Storage, plan: Plan, shared: Shared, previous: Layer | None, count: int
+    ) -> None:
         self.index, self.storage, self.plan = index, tensors, plan
-        self._shared, self._previous = shared, previous
+        self._shared, self._previous, self._last = shared, previous, index == count - 1
         # The rows that this layer was given in the current step. Compiled code only writes it, so it adds no guard.
         self.rows = PENDING
 
@@ -64,6 +67,11 @@ class Layer:
             raise StepError(f"layer {self.index} was already called in this step: each step calls each layer once")
         if self._previous is not None and self._previous.rows == PENDING:
             raise StepError(f"layer {self.index} was called before layer {self.index - 1}: a step calls them in order")
+
+    def _done(self, rows: int) -> None:
+        self.rows = rows
+        if self._last and not torch.compiler.is_compiling() and not self._shared.graph_step:
+            self._shared.backups = []
 
     @overload
     def __call__(
@@ -114,7 +122,7 @@ class Layer:
                 shared.reserve_scratch(q.shape[1], q.device)
             scratch = shared.scratch
         result = backends.attend(shared.backend, q, k, v, self.storage, plan, options, return_lse, scratch)
-        self.rows = q.shape[0]
+        self._done(q.shape[0])
         return result
 
     def store(self, k: Tensor, v: Tensor) -> None:
@@ -124,7 +132,16 @@ class Layer:
             self._check_turn()
             inputs.check_against_plan("k", k.shape[0], True, self.plan)
         backends.store(self._shared.backend, k, v, self.storage, self.plan)
-        self.rows = k.shape[0]
+        self._done(k.shape[0])
+
+    def query_stored(self, q: Tensor, seqs: list[int], **options: Any) -> Any:
+        """Attend with a row of q per sequence over all that this layer holds of it, outside the step's own plan."""
+        sequences, device = [self._shared.allocator[seq] for seq in seqs], self.storage.pages.device
+        plan = Plan(self.plan.max_seqs, self.plan.workers, self.window, device)
+        slots, lengths, floors = zip(*((x.slot, x.length, x.floor) for x in sequences), strict=True)
+        plan.fill(slots, lengths, [1] * len(seqs), floors, append=False)
+        parsed = inputs.parse_options(q, self.window, alibi_slopes=None, **options)
+        return backends.attend(self._shared.backend, q, None, None, self.storage, plan, parsed, return_lse=False)
 
     def read(self, seq: int) -> tuple[Tensor, Tensor]:
         """fp32 k and v [length, KV heads, head_dim] as the next step will see them; a window gives its last tokens.

@@ -45,7 +45,7 @@ def allocate(
         checks.whole("num_kv_heads", num_kv_heads, 1, checks.MAX_HEADS), checks.parse_record(head_dim, format), None
     )
     num_pages = checks.whole("num_pages", num_pages, 1, checks.MAX_TOKENS // PAGE)
-    return Storage(*storage.allocate_layer(shape, num_pages, len(table), dtype, table.device), table, shape.record)
+    return storage.allocate_layer(shape, num_pages, table, dtype)
 
 
 def _check_table(table: Any) -> None:
@@ -181,7 +181,8 @@ def check_tables(layer: Storage, plan: Plan) -> None:
                 writes = index >= task.length // PAGE
                 if page in users and (writes or users[page][1]):
                     raise ValueError(
-                        f"page {page} is written in this step, so it must have one user, got slots {users[page][0]} and {task.slot}"
+                        f"page {page} is written in this step, so it must have one user,"
+                        f" got slots {users[page][0]} and {task.slot}"
                     )
                 users[page] = task.slot, writes
 

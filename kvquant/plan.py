@@ -25,6 +25,10 @@ def staged(values: NDArray[np.integer], device: torch.device) -> Tensor:
     return host.pin_memory() if device.type == "cuda" else host
 
 
+def to_device(numbers: Sequence[int] | Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    return staged(np.array(numbers, dtype=np.int64), device).to(device, non_blocking=True)
+
+
 class Plan:
     """The device tensor never moves, so a captured graph follows each update."""
 

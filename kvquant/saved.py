@@ -6,6 +6,7 @@ import json
 import os
 import uuid
 import zlib
+from collections.abc import Callable
 from collections.abc import Sequence as Many
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from kvquant.sizing import CacheShape, pages_for
 
 VERSION_KEY = "kvquant_format_version"
 VERSION = "1"
+MAX_LAYOUT_BYTES = 1 << 16
 
 FilePath = str | os.PathLike[str]
 
@@ -111,9 +113,7 @@ def write(saved: SavedSequence, path: FilePath) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def read(path: FilePath) -> SavedSequence:
-    """The tensors map the file, so nothing is allocated for a sequence that the cache goes on to refuse."""
-    name = repr(os.fspath(path))
+def _open(path: FilePath, name: str) -> dict[str, Tensor]:
     Path(path).open("rb").close()  # a missing or unreadable file gets Python's own error
     try:
         with safe_open(os.fspath(path), "pt") as file:
@@ -122,21 +122,27 @@ def read(path: FilePath) -> SavedSequence:
                 raise ValueError(f"{name} must be a sequence saved by kvquant, got another safetensors file")
             if version != VERSION:
                 raise ValueError(f"{name} must have format version {VERSION}, got {version!r}: upgrade kvquant")
-            names = file.keys()
-            tensors = {key: file.get_tensor(key) for key in names[: 2 * checks.MAX_LAYERS + 4]}
+            return {key: file.get_tensor(key) for key in file.keys()[: 2 * checks.MAX_LAYERS + 3]}
     except (SafetensorError, RuntimeError) as error:
-        raise ValueError(
-            f"{name} must be a whole safetensors file, got one that is truncated or of another kind ({error})"
-        ) from None
+        raise ValueError(f"{name} must be a safetensors file, got a truncated or other file ({error})") from None
+
+
+def read(path: FilePath, check: Callable[[SavedSequence], object]) -> SavedSequence:
+    """The tensors map the file. `check` may refuse the sequence before any of its pages is read."""
+    name = repr(os.fspath(path))
+    tensors = _open(path, name)
     try:
-        if tensors.pop("checksum").tolist() != [_checksum(tensors)]:
-            raise ValueError("its checksum does not match")
-        layout = json.loads(tensors["layout"].numpy().tobytes())
-        length, floor = (checks.whole("state", x, 0) for x in tensors["state"].tolist())
+        checksum = int(tensors.pop("checksum"))
+        layout = json.loads(tensors["layout"][:MAX_LAYOUT_BYTES].numpy().tobytes())
+        length, floor = (checks.whole("state", x, 0) for x in tensors["state"][:3].tolist())
         layers = range(checks.whole("num_layers", layout["num_layers"], 1, checks.MAX_LAYERS))
         pages, recent = ([tensors[f"{kind}.{i}"] for i in layers] for kind in ("pages", "recent"))
     except KeyError as error:
         raise ValueError(f"{name} is damaged: it lacks {error}") from None
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError, IndexError, RuntimeError) as error:
         raise ValueError(f"{name} is damaged: {error}") from None
-    return SavedSequence(layout, length, floor, pages, recent)
+    sequence = SavedSequence(layout, length, floor, pages, recent)
+    check(sequence)
+    if checksum != _checksum(tensors):
+        raise ValueError(f"{name} is damaged: its checksum does not match")
+    return sequence

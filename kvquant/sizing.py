@@ -39,7 +39,7 @@ class LayerShape(NamedTuple):
         return slots, self.kv_heads, 2, RING, self.record.head_dim
 
     def dense_bytes(self, tokens: int) -> int:
-        return dense_bytes(1, self.kv_heads, self.record.head_dim, tokens)
+        return 4 * self.kv_heads * self.record.head_dim * tokens
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class CacheShape:
     def check_limits(self) -> None:
         if self.max_seqs * self.table_width > checks.MAX_TABLE_ENTRIES:
             raise ValueError(
-                f"the page table may have {checks.MAX_TABLE_ENTRIES:,} entries, but max_seqs={self.max_seqs} sequences of"
+                f"the page table may have {checks.MAX_TABLE_ENTRIES:,} entries, but {self.max_seqs} sequences of"
                 f" {self.context_limit:,} tokens need {self.max_seqs * self.table_width:,}: pass a lower max_context"
             )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -58,13 +58,29 @@ def allocate(size: tuple[int, ...], dtype: torch.dtype, device: torch.device, ol
 
 
 def allocate_layer(
-    shape: LayerShape, pages: int, slots: int, dtype: torch.dtype, device: torch.device, old: Storage | None = None
-) -> tuple[Tensor, Tensor]:
+    shape: LayerShape, pages: int, table: Tensor, dtype: torch.dtype, old: Storage | None = None
+) -> Storage:
     """Each layer has tensors of its own: Inductor copies or rejects mutated views of one arena."""
-    return (
-        allocate((pages, shape.kv_heads, shape.record.size), torch.uint8, device, None if old is None else old.pages),
-        allocate(shape.ring_shape(slots), dtype, device, None if old is None else old.recent),
+    old_pages, old_recent = (None, None) if old is None else old[:2]
+    recent = allocate(shape.ring_shape(len(table)), dtype, table.device, old_recent)
+    recent[0 if old_recent is None else len(old_recent) :].zero_()  # whole rings are copied, unused slots included
+    return Storage(
+        allocate((pages, shape.kv_heads, shape.record.size), torch.uint8, table.device, old_pages),
+        recent,
+        table,
+        shape.record,
     )
+
+
+class Backup(NamedTuple):
+    """Rows of a tensor that a step will overwrite and `abort_step` would need."""
+
+    target: Tensor
+    rows: Tensor
+    contents: Tensor
+
+    def restore(self) -> None:
+        self.target.index_copy_(0, self.rows, self.contents)
 
 
 def read(storage: Storage, slot: int, length: int, floor: int, window: int | None) -> tuple[Tensor, Tensor]:

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence as Many
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from kvquant.allocator import Sequence, Step
 from kvquant.kernels.layout import PAGE, RING, ROLLBACK
 from kvquant.layer import Layer
-from kvquant.plan import staged
+from kvquant.plan import to_device
 from kvquant.reference.tokens import ring_slots
 from kvquant.saved import SavedSequence
-
-
-def to_device(numbers: Many[int] | Many[Many[int]], device: torch.device) -> Tensor:
-    return staged(np.array(numbers, dtype=np.int64), device).to(device, non_blocking=True)
+from kvquant.storage import Backup
 
 
 def _full_pages(sequence: Sequence, windows: list[int | None], device: torch.device) -> dict[int | None, Tensor]:
@@ -43,17 +39,6 @@ def fill(sequence: Sequence, layers: Many[Layer], windows: list[int | None], sav
     for layer, pages, recent in zip(layers, saved.pages, saved.recent, strict=True):
         layer.storage.pages.index_copy_(0, ids[layer.window], pages.to(device))
         layer.storage.recent[sequence.slot] = recent
-
-
-class Backup(NamedTuple):
-    """Rows of a tensor that a step will overwrite and `abort_step` would need."""
-
-    target: Tensor
-    rows: Tensor
-    contents: Tensor
-
-    def restore(self) -> None:
-        self.target.index_copy_(0, self.rows, self.contents)
 
 
 def back_up(step: Step, layers: Many[Layer], windows: list[int | None]) -> list[Backup]:

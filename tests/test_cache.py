@@ -110,7 +110,7 @@ def test_the_pool_holds_max_tokens_however_they_divide():
     before = snapshot(cache)
     with pytest.raises(OutOfSequencesError, match="max_seqs=4"):
         cache.fork(seqs[0])
-    with pytest.raises(OutOfPagesError, match="2 more pages .* only 1"):
+    with pytest.raises(OutOfPagesError, match=r"2 more pages .* only 1"):
         cache.begin_step({seqs[2]: 1, seqs[0]: 64})
     with pytest.raises(OutOfPagesError):
         cache.begin_step({seqs[0]: 10**12})

@@ -31,8 +31,8 @@ DEEPSEEK = config(
     "deepseek_v3", 61, 128, 128, 7168, kv_lora_rank=512, qk_rope_head_dim=64, qk_nope_head_dim=128, v_head_dim=128
 )
 GEMMA_4 = config(
-    "gemma4_text", 6, 32, 16, 5376, head_dim=256, global_head_dim=512, num_global_key_value_heads=4, attention_k_eq_v=True,
-    sliding_window=1024, layer_types=["sliding_attention"] * 5 + ["full_attention"],
+    "gemma4_text", 6, 32, 16, 5376, head_dim=256, global_head_dim=512, num_global_key_value_heads=4,
+    attention_k_eq_v=True, sliding_window=1024, layer_types=["sliding_attention"] * 5 + ["full_attention"],
 )  # fmt: skip
 
 

@@ -72,7 +72,7 @@ def test_a_failed_save_keeps_the_old_file(cache, path, monkeypatch):
 
     before = path.read_bytes()
     monkeypatch.setattr(os, "fsync", fail)
-    with pytest.raises(OSError, match="No space left.*sequence.safetensors"):
+    with pytest.raises(OSError, match=r"No space left.*sequence.safetensors"):
         cache.save(cache.add_sequence(), path)
     assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
 
@@ -110,7 +110,7 @@ def test_foreign_and_future_files_are_refused(cache, path):
 
 
 def test_a_file_that_contradicts_itself_is_refused(cache, path):
-    good = saved.read(path)
+    good = saved.read(path, lambda sequence: None)
     for length, floor in (364, 4), (300, 0), (300, 5), (2**60, 2**54):
         saved.write(saved.SavedSequence(good.layout, length, floor, good.pages, good.recent), path.with_name("bad"))
         with pytest.raises(ValueError, match="is damaged"):

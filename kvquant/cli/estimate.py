@@ -76,18 +76,17 @@ def _show_fit(report: dict[str, Any]) -> None:
 def _show(report: dict[str, Any], weight_bits: float) -> None:
     sizes, tokens = report["bytes"], report["context"] * report["batch"]
     say(f"{report['model']}: {report['layers']}")
+    savings = {name: f"{saving:.2f}x" for name, saving in report["savings"].items()}
     rows = [
-        [name, f"{size:,}", f"{size / 1e9:,.2f}", f"{size / 2**30:,.2f}", f"{size / tokens:,.0f}"]
-        + [f"{sizes[DENSE] / size:.2f}x" if name in report["savings"] else ""]
-        for name, size in sizes.items()
+        [name, f"{n:,}", f"{n / 1e9:,.2f}", f"{n / 2**30:,.2f}", f"{n / tokens:,.0f}", savings.get(name, "")]
+        for name, n in sizes.items()
     ]
     title = f"Cache per GPU: context {report['context']:,}, batch {report['batch']:,}, tp {report['tp']}"
     show_table(title, ["", "bytes", "GB", "GiB", "bytes per token", "saving"], rows)
     say("formula: every layer full. 16-bit: what this architecture needs. Savings are against 16-bit.")
     if report["weight_bytes"] is not None:
-        say(
-            f"\nWeights per GPU: {_both_units(report['weight_bytes'])} ({report['parameters']:,} parameters at {weight_bits:g} bits)"
-        )
+        source = f"{report['parameters']:,} parameters at {weight_bits:g} bits"
+        say(f"\nWeights per GPU: {_both_units(report['weight_bytes'])} ({source})")
     _show_fit(report)
     peak = report["prefill_peak_bytes"]
     say("\nPrefill peak for the whole batch at once, a rough estimate that is not counted above:")

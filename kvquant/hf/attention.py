@@ -42,16 +42,16 @@ def dense_attention(
 ) -> Any:
     """The model's own attention. transformers' SDPA function would drop a softcap or sinks, so those go to eager."""
     k, v, description = plain(k), plain(v), source_of(mask)
-    special = any(kwargs.get(name) is not None for name in ("softcap", "s_aux", *_foreign_arguments(type(module))))
+    special = any(kwargs.get(name) is not None for name in ("softcap", "s_aux", *_foreign_arguments(module.__class__)))
     if not (eager or special or kwargs.get("output_attentions")):
         mask = description.for_sdpa() if description else plain(mask)
         return sdpa_attention_forward(module, q, k, v, mask if mask is None else mask.to(q.device), **kwargs)
-    if _eager_of(type(module)) is None:
+    if _eager_of(module.__class__) is None:
         raise NotImplementedError(f"kvquant cannot serve {type(module).__name__}: it has no eager_attention_forward")
     mask = description.build().to(q.device) if description else plain(mask)
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, torch.finfo(q.dtype).min)
-    return _eager_of(type(module))(module, q, k, v, mask, **kwargs)
+    return _eager_of(module.__class__)(module, q, k, v, mask, **kwargs)
 
 
 def _new_tokens(layer: QuantLayer, mask: Tensor | None, batch: int) -> tuple[NDArray[np.bool_], bool]:
@@ -87,7 +87,7 @@ def _obstacle(
     for name in "dropout", "output_attentions":
         if kwargs.get(name):
             return f"{name} is on"
-    for name in _foreign_arguments(type(module)):
+    for name in _foreign_arguments(module.__class__):
         if kwargs.get(name) is not None:
             return f"the model's attention takes {name}"
     return None
@@ -127,7 +127,7 @@ def attend(
         cache.dense_calls += 1
     else:
         options = {"scale": kwargs.get("scaling"), "softcap": kwargs.get("softcap"), "sinks": kwargs.get("s_aux")}
-        out = pool.attend(layer.index, q, *new, **options)
+        out = pool.attend(layer.index, q, *new, options)
         result = _NoGradient.apply(out, q, *new) if any(x.requires_grad for x in (q, *new)) else out, None
         cache.fused_calls += 1
     layer.new, layer.served = None, True

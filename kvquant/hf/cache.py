@@ -136,7 +136,7 @@ class QuantCache(Cache):
 
     def _unquantize(self, pool: Pool, k: Tensor, v: Tensor) -> None:
         self.warn(
-            f"layers with {v.dtype} keys {list(k.shape)} and values {list(v.shape)} cannot be paged and stay unquantized"
+            f"layers with {v.dtype} keys {list(k.shape)} and values {list(v.shape)} fit no page and stay unquantized"
         )
         self.layers[:] = [
             layer.stock if isinstance(layer, QuantLayer) and layer.pool is pool else layer for layer in self.layers

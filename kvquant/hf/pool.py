@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvquant import ops
 from kvquant.cache import PagedQuantCache
 from kvquant.checks import FormatSpec
 from kvquant.errors import OutOfPagesError
@@ -85,10 +84,10 @@ class Pool:
     def store(self, index: int, k: Tensor, v: Tensor) -> None:
         self.paged.layers[index].store(self._pack(k), self._pack(v))
 
-    def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
         """[batch, tokens, heads, head_dim] from inputs [batch, heads, tokens, head_dim]."""
         batch, heads, tokens, head_dim = q.shape
-        out = self.paged.layers[index](self._pack(q), self._pack(k), self._pack(v), **options)
+        out: Tensor = self.paged.layers[index](self._pack(q), self._pack(k), self._pack(v), **options)
         if self._packed is None:
             return out.view(batch, tokens, heads, head_dim)
         out = (
@@ -98,16 +97,10 @@ class Pool:
         )
         assert self.step is not None
         if ended := np.flatnonzero(~self.step[:, -1]).tolist():
-            out[ended, -1] = self._attend_from_padding(index, q[ended, :, -1].to(out.dtype), ended, options)
+            # `generate` samples from the last position even where it is padding. That query sees all of its row.
+            last, seqs = q[ended, :, -1].to(out.dtype), [self.rows[row] for row in ended]
+            out[ended, -1] = self.paged.layers[index].query_stored(last, seqs, **options)
         return out
-
-    def _attend_from_padding(self, index: int, q: Tensor, rows: list[int], options: dict[str, Any]) -> Any:
-        """`generate` samples from the last position even where it is padding. That query sees all of its row."""
-        storage, sequences = self.paged.layers[index].storage, [self.paged._allocator[self.rows[row]] for row in rows]
-        plan = ops.make_plan(storage, window=self.window, backend=self.paged.backend)
-        slots, lengths, floors = zip(*((s.slot, s.length, s.floor) for s in sequences), strict=True)
-        ops.plan_step(plan, slots, lengths, [1] * len(rows), floors, append=False)
-        return ops.attend(q, None, None, storage, plan, backend=self.paged.backend, **options)
 
     def window_counts_padding(self) -> bool:
         """Whether padding after a row's first token lies in a window that hides some of the row.
@@ -125,7 +118,7 @@ class Pool:
         return bool(((started[:, -near.shape[1] :] & ~near).any(1) & (started.sum(1) > self.window)).any())
 
     def past(self, index: int, start: int, like: Tensor) -> Tensor:
-        """Dequantized keys and values [2, batch, KV heads, positions from `start`, head_dim], with zeros for padding."""
+        """Keys and values [2, batch, KV heads, positions from `start`, head_dim], with zeros for padding."""
         batch, heads, _, head_dim = like.shape
         both = like.new_zeros(2, batch, heads, self.real.shape[1] - start, head_dim)
         for row, seq in enumerate(self.rows):
@@ -157,7 +150,7 @@ class Pool:
         """Each row's tokens among its first `positions`. Raises if a window has dropped what they need."""
         lengths: list[int] = self.real[:, :positions].sum(1).tolist()
         for seq, length in zip(self.rows, lengths, strict=True):
-            self.paged._allocator.check_truncation(self.paged._allocator[seq], length)
+            self.paged.check_truncate(seq, length)
         return lengths
 
     def crop(self, positions: int) -> None:

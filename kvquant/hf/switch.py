@@ -52,7 +52,7 @@ def _switched_to_ours(config: Any, cache: QuantCache) -> Iterator[None]:
     with _lock:
         own, passes = _switched.get(id(config), (config._attn_implementation, 0))
         _switched[id(config)] = own, passes + 1
-        config._attn_implementation = {"": NAME}  # the empty key leaves a vision tower's config alone
+        config._attn_implementation_internal = NAME  # the public setter would switch a vision tower too
     try:
         _thread.cache, _thread.eager = cache, own == "eager"
         yield
@@ -63,7 +63,7 @@ def _switched_to_ours(config: Any, cache: QuantCache) -> Iterator[None]:
             if passes > 1:
                 _switched[id(config)] = own, passes - 1
             else:
-                config._attn_implementation = {"": own}
+                config._attn_implementation_internal = own
 
 
 @torch.compiler.disable

@@ -48,7 +48,7 @@ def spec_for(
 
 
 def _signature(step: tuple[Strided, Strided, Strided, Layer], options: Options, outputs: Outputs) -> Hashable:
-    """All that Triton specializes these arguments on. Outputs and scratch are whole allocations, so they are aligned."""
+    """All that Triton specializes these arguments on. Outputs and scratch are always aligned."""
     q, k, v, layer = step
     tensors = [q.ptr, k.ptr, v.ptr, *layer]
     per_head = [x if x is None else (x.dtype, x.data_ptr() & 15) for x in options[3:]]

@@ -47,7 +47,7 @@ def launch_settings(record: Record, queries: int, element_bytes: int, card: Card
 
 
 def _decode_stages(record: Record) -> int:
-    """A loop of n stages keeps n - 1 records in shared memory. Large records get one buffer, so that more programs fit."""
+    """n stages keep n - 1 records in shared memory. Large records get one buffer, so that more programs fit."""
     return 3 if record.size < 20_000 else 2
 
 

@@ -53,7 +53,7 @@ def check_context(model: Any, tokens: int) -> None:
 
 
 def text_windows(tokenizer: Any, text: str, count: int, tokens: int, spacing: int = 20_000) -> Tensor:
-    """[count, tokens], starting every `spacing` tokens, or closer if the text is short. Each opens as a prompt would."""
+    """[count, tokens], starting every `spacing` tokens, or closer if the text is short. Each opens like a prompt."""
     spacing = max(spacing, tokens)
     ids = tokenizer(text[: count * spacing * CHARACTERS_PER_TOKEN], add_special_tokens=False, verbose=False).input_ids
     if len(ids) < count * tokens:

@@ -86,7 +86,9 @@ def _score(base: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
 def _summarize(name: str, scores: Tensor, cache: Any, observers: list[LayerErrors], dtype: torch.dtype) -> Quality:
     kl, agree, rise = scores.double()
     blocks = torch.cat([block.mean(1) for block in kl.split(BLOCK, 1)])
-    squares = {layer: sum(o.squares[layer] for o in observers) for o in observers[:1] for layer in o.squares}
+    squares = {
+        layer: torch.stack([o.squares[layer] for o in observers]).sum(0) for o in observers[:1] for layer in o.squares
+    }
     bits = cache.memory().bits_per_element if isinstance(cache, QuantCache) else None
     return Quality(
         name,

@@ -72,7 +72,7 @@ def test_a_decoder_compiles_to_one_graph(backend, graph_rows):
     torch._dynamo.reset()
     caches = [make_cache(backend, layers=2, heads=1, dim=32, dtype=torch.float32, window=[None, 70]) for _ in range(2)]
     _, k, v = qkv(caches[0], 190)
-    seqs = [[add(cache, k[:n], v[:n]) for n in (62, 190)] for cache in caches][0]
+    seqs, _ = ([add(cache, k[:n], v[:n]) for n in (62, 190)] for cache in caches)
     counter = CompileCounterWithBackend("aot_eager")
     models = torch.compile(Decoder(caches[0]), fullgraph=True, backend=counter), Decoder(caches[1])
     for active in seqs, seqs[:1], seqs[::-1]:
