@@ -85,7 +85,9 @@ def compile_step(
         cache = PagedQuantCache(
             1, kv_heads, head_dim, format, max_tokens=4096, window=window, dtype=dtype, device="cpu", backend="triton"
         )
-        cache.begin_step({cache.add_sequence(): tokens})
+        seq = cache.add_sequence()
+        cache._allocator.begin([cache._allocator[seq]], [1])  # a first prompt would go to SDPA
+        cache.begin_step({seq: tokens})
         q, k, v = (torch.empty(tokens, heads, head_dim, dtype=dtype) for heads in (q_heads, kv_heads, kv_heads))
         if options:
             cache.layers[0](

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvquant.kernels import settings
 from kvquant.kernels.calls import Options, Schedule, Storage
-from kvquant.kernels.layout import record_layout
+from kvquant.kernels.layout import TASK_TOKENS, record_layout
 from kvquant.plan import Plan
 from kvquant.reference import attention, tokens
 
@@ -81,7 +81,7 @@ def attend(
         )
     else:
         out, lse = _outputs(q, return_lse)
-        schedule = Schedule(plan.tensor, plan.workers, plan.task_tokens, plan.chunked)
+        schedule = Schedule(plan.tensor, plan.workers, plan.task_tokens, plan.chunked, plan.prompts)
         load(backend).attend(q, k, v, storage, schedule, options, out, lse, scratch)
     return (out, lse) if return_lse else out
 
@@ -91,28 +91,15 @@ def store(backend: str, k: Tensor, v: Tensor, storage: Storage, plan: Plan) -> N
 
 
 def flatten(backend: str, storage: Storage, plan: Plan) -> tuple[Tensor | str | int | bool, ...]:
-    """The arguments of `_LAYER_SCHEMA`."""
+    """The arguments of `_LAYER_SCHEMA`. Compiled code guards on each, so all it knows of a step is if it decodes."""
     formats = storage.record.keys.name, storage.record.values.name
-    return (
-        storage.pages,
-        storage.recent,
-        storage.table,
-        plan.tensor,
-        plan.workers,
-        plan.task_tokens,
-        plan.chunked,
-        *formats,
-        backend,
-    )
+    return *storage[:3], plan.tensor, plan.workers, plan.decoding, *formats, backend
 
 
 def _unflatten(pages: Tensor, recent: Tensor, table: Tensor, *rest: Any) -> tuple[Backend, Storage, Schedule]:
-    *schedule, keys, values, backend = rest
-    return (
-        load(backend),
-        Storage(pages, recent, table, record_layout(recent.shape[-1], keys, values)),
-        Schedule(*schedule),
-    )
+    plan, workers, decoding, keys, values, backend = rest
+    schedule = Schedule(plan, workers, 1 if decoding else TASK_TOKENS, not decoding)  # the latter serves any plan
+    return load(backend), Storage(pages, recent, table, record_layout(recent.shape[-1], keys, values)), schedule
 
 
 def _fake_attend(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
@@ -134,7 +121,7 @@ def _store(k: Tensor, v: Tensor, *args: Any) -> None:
 
 
 _LAYER_SCHEMA = (
-    "Tensor(a!) pages, Tensor(b!) recent, Tensor table, Tensor plan, int workers, int task_tokens, bool chunked,"
+    "Tensor(a!) pages, Tensor(b!) recent, Tensor table, Tensor plan, int workers, bool decoding,"
     " str keys, str values, str backend"
 )
 # Library.define costs about 2 us a call, against 20 to 35 us for a mutating custom_op.

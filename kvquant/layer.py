@@ -70,7 +70,7 @@ class Layer:
 
     def _done(self, rows: int) -> None:
         self.rows = rows
-        if self._last and not torch.compiler.is_compiling() and not self._shared.graph_step:
+        if not torch.compiler.is_compiling() and self._last and not self._shared.graph_step:
             self._shared.backups = []
 
     @overload

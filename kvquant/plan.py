@@ -36,7 +36,9 @@ class Plan:
         self.max_seqs, self.workers, self.window = max_seqs, workers, window
         with torch.inference_mode(False):
             self.tensor = torch.zeros(plan_rows(max_seqs), PLAN_WIDTH, dtype=torch.int32, device=device)
-        self.tokens, self.task_tokens, self.chunked, self.append = 0, 1, False, True
+        self.tokens, self.append = 0, True
+        self.decoding, self.task_tokens, self.chunked = True, 1, False
+        self.prompts: Sequence[int] = ()
 
     def fill(
         self, slots: Sequence[int], lengths: Sequence[int], counts: Sequence[int], floors: Sequence[int], append: bool
@@ -45,7 +47,9 @@ class Plan:
         slot, length, count, floor = np.array([slots, lengths, counts, floors], dtype=np.int32)
         self.tokens, self.append = sum(counts), append
         offset: NDArray[np.int32] | int = 0
-        if self.tokens == len(counts):
+        self.decoding = self.tokens == len(counts)
+        self.prompts = counts if append and not self.decoding and not any(lengths) and max(counts) > SHORT_STEP else ()
+        if self.decoding:
             self.task_tokens, self.chunked, tokens = 1, False, count
         else:
             short = count <= SHORT_STEP

@@ -59,7 +59,7 @@ class CacheShape:
 
     @property
     def context_limit(self) -> int:
-        return self.max_context or min(pages_for(self.max_tokens) * PAGE, checks.MAX_CONTEXT)
+        return self.max_context or min(self.pool_pages(None) * PAGE, checks.MAX_CONTEXT)
 
     @property
     def table_width(self) -> int:

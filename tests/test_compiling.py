@@ -19,7 +19,7 @@ with offline(90) as launches:
         return len(launches) - before
     per_decode = {step(dict.fromkeys(seqs[: 1 + length % 33], 1)) for length in range(5000)}
     for prompt in range(17, 400):
-        cache.truncate(seqs[0], rng.randrange(cache.length(seqs[0])) // 64 * 64)
+        cache.truncate(seqs[0], rng.randrange(64, cache.length(seqs[0]) + 1) // 64 * 64)
         step({seqs[0]: prompt})
 print(*per_decode, len({kernel.hash for kernel in launches}))
 """

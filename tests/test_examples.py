@@ -68,8 +68,8 @@ def test_generate_answers_from_past_300_tokens_in_every_format():
 
 @pytest.mark.model
 def test_offloading_does_not_change_what_the_server_answers():
-    options = "examples/serve.py", "--requests", 4, "--batch", 4, "--new-tokens", 40, "--format", "int8"
-    (tight, summary), (roomy, roomy_summary) = (run_python(*options, "--pool", n).split("\n\n") for n in (257, 2048))
+    options = "examples/serve.py", "--requests", 3, "--batch", 3, "--new-tokens", 40, "--format", "int8"
+    (tight, summary), (roomy, roomy_summary) = (run_python(*options, "--pool", n).split("\n\n") for n in (193, 2048))
     assert re.search(r"tokens/s .* [1-9]\d* offloads\n.* MiB, against", summary)
     assert " 0 offloads" in roomy_summary
     assert tight == roomy or DEVICE == "cuda"  # bf16 products on a GPU vary with the batch

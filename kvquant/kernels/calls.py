@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -25,6 +26,7 @@ class Schedule(NamedTuple):
     workers: int
     task_tokens: int
     chunked: bool
+    prompts: Sequence[int] = ()  # the counts, if the step holds nothing but first prompts
 
 
 class Options(NamedTuple):

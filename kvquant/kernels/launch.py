@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import cache, lru_cache
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvquant.kernels import interpreter, settings
+from kvquant.kernels import interpreter, prompt, settings
 from kvquant.kernels.arguments import INTERPRETED, Layer, Outputs, Spec, Strided
 from kvquant.kernels.calls import Options, Schedule, Storage
 from kvquant.kernels.decode import decode
@@ -95,7 +96,7 @@ def _run(
     rows, q_heads, _ = q.shape
     if rows == 0:
         return None
-    plan, workers, task_tokens, chunked = schedule
+    plan, workers, task_tokens, chunked, _ = schedule
     num_pages, kv_heads, _ = pages.shape
     slots, table_width = table.shape
     one_token = task_tokens == 1 and not chunked
@@ -163,7 +164,16 @@ def attend(
     scratch: Tensor | None,
 ) -> None:
     """Attend into contiguous `out` and `lse`, then store k and v."""
-    _run(q, k, v, storage, schedule, options, Outputs(out, lse), scratch)
+    if not (schedule.prompts and prompt.can_attend(q, max(schedule.prompts), options, lse)):
+        _run(q, k, v, storage, schedule, options, Outputs(out, lse), scratch)
+        return
+    end = 0
+    for count, equal in groupby(schedule.prompts):
+        batch = len(list(equal))
+        rows = slice(end, end := end + batch * count)
+        prompt.attend(q[rows], k[rows], v[rows], out[rows], batch, options.scale)
+    out[end:] = 0
+    store(k, v, storage, schedule)
 
 
 def store(k: Tensor, v: Tensor, storage: Storage, schedule: Schedule) -> None:

@@ -5,52 +5,47 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kvquant.kernels.arguments import SHORT_STEP, Outputs
+from kvquant.kernels.arguments import Outputs
 from kvquant.kernels.calls import Options
 from kvquant.kernels.decode import partial_ptr
 from kvquant.kernels.numerics import FP32_MAX
 from kvquant.kernels.softmax import Queries, Softmax, decay, empty_softmax, store_outputs
-from kvquant.kernels.tasks import SHARE, TASKS, TOKENS, load_task
+from kvquant.kernels.tasks import TOKENS, Task
 
 
 @triton.jit
 def merge(
-    plan_ptr: tl.tensor,
+    task: Task,
+    index: tl.tensor,
+    token: tl.tensor,
+    heads: tl.tensor,
+    share: tl.tensor,
     options: Options,
     outputs: Outputs,
     scratch_ptr: tl.tensor,
-    rows: tl.tensor,
-    program: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
-    """One token of one task, for a tile of query heads."""
+    """One token of task number `index`, for a tile of query heads."""
     HEAD_DIM: tl.constexpr = SPEC.record.head_dim
     PARTS: tl.constexpr = 64 // SPEC.merge_heads
-    tile, pair = program % SPEC.merge_tiles, program // SPEC.merge_tiles
-    index, token = pair // SPEC.task_tokens, pair % SPEC.task_tokens
-    task, share = load_task(plan_ptr, index, rows), tl.load(plan_ptr + SHARE)
-    if (index < tl.load(plan_ptr + TASKS)) & (task.offset + token < task.count) & (task.count <= SHORT_STEP):
-        head, channel = tile * SPEC.merge_heads + tl.arange(0, SPEC.merge_heads), tl.arange(0, SPEC.record.width)
-        live = head < SPEC.q_heads
-        first = task.first_unit // share
-        end = tl.where(task.end_unit > task.first_unit, tl.cdiv(task.end_unit, share), first)
-        peak, total, acc = empty_softmax(SPEC.merge_heads, SPEC.record.width, 1)
-        for start in range(first, end, PARTS):
-            worker = start + tl.arange(0, PARTS)[:, None]
-            ptr, mask = (
-                partial_ptr(scratch_ptr, worker + index, token, head[None, :], SPEC),
-                (worker < end) & live[None, :],
-            )
-            part_peak = tl.load(ptr + HEAD_DIM, mask=mask, other=-FP32_MAX)
-            part_total = tl.load(ptr + HEAD_DIM + 1, mask=mask, other=0.0)
-            part_mask = mask[:, :, None] & (channel < HEAD_DIM)[None, None, :]
-            part_acc = tl.load(ptr[:, :, None] + channel[None, None, :], mask=part_mask, other=0.0)
-            new_peak = tl.maximum(peak, tl.max(part_peak, 0))
-            alpha, weight = decay(peak, new_peak, options), decay(part_peak, new_peak[None, :], options)
-            total = total * alpha + tl.sum(part_total * weight, 0)
-            acc = acc * alpha[:, None] + tl.sum(part_acc * weight[:, :, None], 0)
-            peak = new_peak
-        store_outputs(outputs, Softmax(peak, total, acc), Queries(task.row + token, head, 0, live), options, SPEC)
+    channel, live = tl.arange(0, SPEC.record.width), heads < SPEC.q_heads
+    first = task.first_unit // share
+    end = tl.where(task.end_unit > task.first_unit, tl.cdiv(task.end_unit, share), first)
+    peak, total, acc = empty_softmax(SPEC.merge_heads, SPEC.record.width, 1)
+    for start in range(first, end, PARTS):
+        worker = start + tl.arange(0, PARTS)[:, None]
+        ptr = partial_ptr(scratch_ptr, worker + index, token, heads[None, :], SPEC)
+        mask = (worker < end) & live[None, :]
+        part_peak = tl.load(ptr + HEAD_DIM, mask=mask, other=-FP32_MAX)
+        part_total = tl.load(ptr + HEAD_DIM + 1, mask=mask, other=0.0)
+        part_mask = mask[:, :, None] & (channel < HEAD_DIM)[None, None, :]
+        part_acc = tl.load(ptr[:, :, None] + channel[None, None, :], mask=part_mask, other=0.0)
+        new_peak = tl.maximum(peak, tl.max(part_peak, 0))
+        alpha, weight = decay(peak, new_peak, options), decay(part_peak, new_peak[None, :], options)
+        total = total * alpha + tl.sum(part_total * weight, 0)
+        acc = acc * alpha[:, None] + tl.sum(part_acc * weight[:, :, None], 0)
+        peak = new_peak
+    store_outputs(outputs, Softmax(peak, total, acc), Queries(task.row + token, heads, 0, live), options, SPEC)
 
 
 @triton.jit

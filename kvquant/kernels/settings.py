@@ -53,7 +53,7 @@ def _decode_stages(record: Record) -> int:
 
 def decode_workers(record: Record, kv_heads: int, card: Card) -> int:
     """Workers per KV head such that all programs are resident at once and there is no second wave."""
-    shared = (_decode_stages(record) - 1) * record.size + 32 * record.width + 1024
+    shared = (_decode_stages(record) - 1) * record.size + 2048  # with the weights' tile and the driver's share
     resident = max(1, min(MAX_RESIDENT, card.shared_bytes // shared))
     return max(1, card.processors * resident // kv_heads)
 

@@ -119,7 +119,7 @@ def _load_keys(step: Step, task: Task, head: tl.tensor, position: tl.tensor, SPE
 
 
 @triton.jit
-def _write_page(step: Step, task: Task, head: tl.tensor, index: tl.tensor, ptr: tl.tensor, SPEC: tl.constexpr) -> None:
+def _quantize(step: Step, task: Task, head: tl.tensor, index: tl.tensor, ptr: tl.tensor, SPEC: tl.constexpr) -> None:
     RECORD: tl.constexpr = SPEC.record
     position, channel = index * PAGE + tl.arange(0, PAGE), tl.arange(0, RECORD.width)[None, :]
     v = load_exact(step, task, head, position[:, None], channel, channel < RECORD.head_dim, True, SPEC)
@@ -131,27 +131,31 @@ def _write_page(step: Step, task: Task, head: tl.tensor, index: tl.tensor, ptr: 
 
 
 @triton.jit
-def _write_recent(step: Step, task: Task, head: tl.tensor, SPEC: tl.constexpr) -> None:
-    end = task.length + task.count
+def copy_to_ring(
+    step: Step, task: Task, head: tl.tensor, position: tl.tensor, wanted: tl.tensor, SPEC: tl.constexpr
+) -> None:
+    """Keep new tokens. `head` or `position` is a column, and so is `wanted`."""
     channel = tl.arange(0, SPEC.record.width)[None, :]
-    for start in range(tl.maximum(task.length, end - RING), end, RING_TILE):
-        position = start + tl.arange(0, RING_TILE)[:, None]
-        mask = (position < end) & (channel < SPEC.record.head_dim)
-        k = tl.load(input_ptr(step, task, head, position, channel, False), mask=mask)
-        v = tl.load(input_ptr(step, task, head, position, channel, True), mask=mask)
-        tl.store(ring_ptr(step, task, head, position, False, SPEC) + channel, k, mask=mask)
-        tl.store(ring_ptr(step, task, head, position, True, SPEC) + channel, v, mask=mask)
+    mask = wanted & (channel < SPEC.record.head_dim)
+    k = tl.load(input_ptr(step, task, head, position, channel, False), mask=mask)
+    v = tl.load(input_ptr(step, task, head, position, channel, True), mask=mask)
+    tl.store(ring_ptr(step, task, head, position, False, SPEC) + channel, k, mask=mask)
+    tl.store(ring_ptr(step, task, head, position, True, SPEC) + channel, v, mask=mask)
 
 
 @triton.jit
-def write(step: Step, task: Task, head: tl.tensor, tile: tl.tensor, SPEC: tl.constexpr) -> None:
+def write_page(step: Step, task: Task, head: tl.tensor, tile: tl.tensor, SPEC: tl.constexpr) -> None:
     """Quantize the task's page number `tile`, if the step fills it and the table keeps it."""
     index = task.length // PAGE + tile
     if (index + 1) * PAGE <= task.length + task.count:
         ptr, kept = record_ptr(step, load_page_id(step, task, index, True), head, SPEC)
         if kept:
-            _write_page(step, task, head, index, ptr, SPEC)
-    # Only the first page has tokens in the ring, so its program is the one that may overwrite them.
-    if tile == 0:
-        tl.debug_barrier()
-        _write_recent(step, task, head, SPEC)
+            _quantize(step, task, head, index, ptr, SPEC)
+
+
+@triton.jit
+def write_recent(step: Step, task: Task, head: tl.tensor, SPEC: tl.constexpr) -> None:
+    end = task.length + task.count
+    for start in range(tl.maximum(task.length, end - RING), end, RING_TILE):
+        position = tl.arange(0, RING_TILE)[:, None] + start
+        copy_to_ring(step, task, head, position, position < end, SPEC)

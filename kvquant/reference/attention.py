@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from kvquant.kernels import prompt
 from kvquant.kernels.calls import Options, Schedule, Storage
 from kvquant.kernels.layout import PAGE
 from kvquant.reference.tokens import Task, exact_tokens, read_pages, read_plan, write
@@ -66,16 +67,6 @@ def _attend_sequence(
     return (acc / total).masked_fill_(empty, 0), (peak * options.scale + total.log()).masked_fill_(empty, -torch.inf)
 
 
-def _attend_prompt(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    """PyTorch's fused kernel, for a first prompt of finite numbers. Tensors are [tokens, heads, head_dim]."""
-    grouped = q.float().unflatten(1, (k.shape[1], -1)).permute(1, 2, 0, 3)
-    keys, values = (x.float().transpose(0, 1)[:, None].contiguous().expand_as(grouped) for x in (k, v))
-    out = torch.nn.functional.scaled_dot_product_attention(
-        grouped.contiguous(), keys, values, is_causal=True, scale=scale
-    )
-    return out.permute(2, 0, 1, 3).flatten(1, 2)
-
-
 def attend(
     q: Tensor,
     k: Tensor,
@@ -89,15 +80,14 @@ def attend(
 ) -> None:
     """Attend into `out` and `lse`, then store k and v."""
     tasks, append = read_plan(schedule.plan, len(q))
-    plain = append and lse is None and all(option is None for option in options[1:])
     out.zero_()
     if lse is not None:
         lse.fill_(-torch.inf)
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
         for task in tasks:
             rows = slice(task.row, task.row + task.tokens)
-            if plain and task.length == 0 and all(x[rows].isfinite().all() for x in (q, k, v)):
-                out[rows] = _attend_prompt(q[rows], k[rows], v[rows], options.scale)
+            if append and task.length == 0 and prompt.can_attend(q, task.tokens, options, lse):
+                prompt.attend(q[rows], k[rows], v[rows], out[rows], 1, options.scale)
                 continue
             positions = range(task.length, task.length + task.tokens) if append else [task.length - 1] * task.tokens
             grouped = q[rows].float().unflatten(1, (storage.pages.shape[1], -1)).transpose(0, 1).contiguous()

@@ -12,7 +12,7 @@ from kvquant.kernels.calls import Schedule, Storage
 from kvquant.kernels.layout import PAGE, RING, Header
 from kvquant.reference import codec
 
-BATCH_ELEMENTS = 1 << 19  # keys widened at once: temporaries stay in cache and never grow with the context
+BATCH_ELEMENTS = 1 << 18  # keys widened at once: temporaries stay in cache and never grow with the context
 
 
 class Task(NamedTuple):

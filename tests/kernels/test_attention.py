@@ -43,6 +43,14 @@ def test_prompt_chunk_drafts_and_decode_share_a_step(backend, fmt):
     checked_step(cache, dict.fromkeys(counts, 2), *peaked(cache, 10))
 
 
+@pytest.mark.parametrize("return_lse", [False, True])
+def test_first_prompts_with_and_without_sdpa(backend, return_lse):
+    cache = make_cache(backend, dtype=torch.bfloat16)
+    counts = dict(zip(filled(cache, 0, 0, 0, 0), (70, 70, 3, 130), strict=True))
+    checked_step(cache, counts, *peaked(cache, 280), return_lse=return_lse)
+    checked_step(cache, dict.fromkeys(counts, 1), *peaked(cache, 4))
+
+
 def test_more_sequences_than_one_round_of_the_search_covers(backend):
     cache = make_cache(backend, heads=1, dim=32, max_seqs=40)
     counts = {cache.add_sequence(): 1 + i % 3 * 8 for i in range(40)}

@@ -159,11 +159,14 @@ def test_what_the_format_cannot_hold_shows_as_nan(backend, which, bad, position)
         assert out[n:].isfinite().all()
 
 
-def test_an_infinite_key_in_a_first_prompt_shows(backend):
+@pytest.mark.parametrize("options", [{}, {"softcap": 30.0}])
+def test_an_infinite_key_in_a_first_prompt_shows(backend, options):
     cache = make_cache(backend, heads=1)
-    q, k, v = qkv(cache, 40)
+    q, k, v = qkv(cache, 80)
     k[10, 0, 0] = -torch.inf
-    assert step(cache, {cache.add_sequence(): 40}, q.abs(), k, v)[10:].isnan().all()
+    out = step(cache, {cache.add_sequence(): 40, cache.add_sequence(): 40}, q.abs(), k, v, **options)
+    assert out[10:40].isnan().all()
+    assert out[40:].isfinite().all()
 
 
 def test_warm_up_data_leaves_no_scale_behind(backend):

@@ -84,6 +84,20 @@ def test_a_decoder_compiles_to_one_graph(backend, graph_rows):
     assert same(*(contents(cache, seqs[0]) for cache in caches))
 
 
+def test_prompts_chunks_and_drafts_share_one_more_graph(backend):
+    torch._dynamo.reset()
+    caches = [make_cache(backend, heads=1, dim=32, dtype=torch.float32) for _ in range(2)]
+    seqs, _ = ([cache.add_sequence(), cache.add_sequence()] for cache in caches)
+    counter = CompileCounterWithBackend("aot_eager")
+    models = torch.compile(Decoder(caches[0]), fullgraph=True, dynamic=True, backend=counter), Decoder(caches[1])
+    for counts in (100, 5), (1, 1), (2, 2), (40, 1), (1, 1):
+        x = qkv(caches[0], sum(counts))[0]
+        for cache in caches:
+            cache.begin_step(dict(zip(seqs, counts, strict=True)))
+        torch.testing.assert_close(*(model(x) for model in models))
+    assert counter.frame_count <= 2
+
+
 def test_inductor_does_not_copy_the_pool():
     torch._dynamo.reset()
     cache = make_cache(None, layers=2, heads=1, dim=32, max_tokens=400_000)
