@@ -75,7 +75,9 @@ def _per_head(name: str, x: Any, q: Tensor) -> Tensor | None:
     return x.detach().contiguous()
 
 
-def parse_options(q: Tensor, window: int | None, scale: Any, softcap: Any, sinks: Any, alibi_slopes: Any) -> Options:
+def parse_options(
+    q: Tensor, window: int | None, scale: Any = None, softcap: Any = None, sinks: Any = None, alibi_slopes: Any = None
+) -> Options:
     return Options(
         q.shape[2] ** -0.5 if scale is None else checks.positive("scale", scale),
         None if softcap is None else checks.positive("softcap", softcap),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvquant import backends, inputs, storage
-from kvquant.allocator import Allocator, Step
+from kvquant.allocator import Allocator, Sequence, Step
 from kvquant.errors import StepError
 from kvquant.kernels.calls import Storage
 from kvquant.plan import Plan
@@ -134,27 +134,27 @@ class Layer:
         backends.store(self._shared.backend, k, v, self.storage, self.plan)
         self._done(k.shape[0])
 
+    def _held(self, sequence: Sequence) -> int:
+        """In an eager step, a layer that has not been called yet holds only the tokens from before the step."""
+        step = self._shared.step
+        if step is None or self._shared.graph_step or self.rows >= self.plan.tokens or sequence not in step.sequences:
+            return sequence.length
+        return step.lengths[step.sequences.index(sequence)]
+
     def query_stored(self, q: Tensor, seqs: list[int], **options: Any) -> Any:
-        """Attend with a row of q per sequence over all that this layer holds of it, outside the step's own plan."""
-        sequences, device = [self._shared.allocator[seq] for seq in seqs], self.storage.pages.device
-        plan = Plan(self.plan.max_seqs, self.plan.workers, self.window, device)
-        slots, lengths, floors = zip(*((x.slot, x.length, x.floor) for x in sequences), strict=True)
-        plan.fill(slots, lengths, [1] * len(seqs), floors, append=False)
-        parsed = inputs.parse_options(q, self.window, alibi_slopes=None, **options)
+        """Attend with one row of q per sequence over all that this layer holds of it, at any point of a step."""
+        inputs.check_attention(q, None, None, self.storage.recent, self._shared.q_heads)
+        sequences, counts = self._shared.allocator.parse(dict.fromkeys(seqs, 1))
+        if not len(q) == len(seqs) == len(sequences):
+            raise ValueError(f"seqs must name a different sequence for each of q's {len(q)} rows, got {seqs}")
+        plan = Plan(self.plan.max_seqs, self.plan.workers, self.window, q.device)
+        plan.fill(
+            [x.slot for x in sequences], list(map(self._held, sequences)), counts, [x.floor for x in sequences], False
+        )
+        parsed = inputs.parse_options(q, self.window, **options)
         return backends.attend(self._shared.backend, q, None, None, self.storage, plan, parsed, return_lse=False)
 
     def read(self, seq: int) -> tuple[Tensor, Tensor]:
-        """fp32 k and v [length, KV heads, head_dim] as the next step will see them; a window gives its last tokens.
-
-        In an eager step, a layer that has not been called yet gives the tokens from before the step.
-        """
-        sequence, step = self._shared.allocator[seq], self._shared.step
-        length = sequence.length
-        if (
-            step is not None
-            and not self._shared.graph_step
-            and self.rows < self.plan.tokens
-            and sequence in step.sequences
-        ):
-            length = step.lengths[step.sequences.index(sequence)]
-        return storage.read(self.storage, sequence.slot, length, sequence.floor, self.window)
+        """fp32 k and v [length, KV heads, head_dim] as the next step will see them; a window gives its last tokens."""
+        sequence = self._shared.allocator[seq]
+        return storage.read(self.storage, sequence.slot, self._held(sequence), sequence.floor, self.window)
