@@ -18,11 +18,11 @@ def _first_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:300]
 
 
-def _transformers() -> Any:
+def require_transformers() -> Any:
     try:
         import transformers
     except ImportError:
-        raise ImportError("reading a model's config needs transformers: pip install 'transformers>=5.17'") from None
+        raise ImportError("working with a model needs transformers: pip install 'transformers>=5.17'") from None
     return transformers
 
 
@@ -48,7 +48,7 @@ def _locate(source: str | os.PathLike[str]) -> Path:
         and not source.startswith(("/", ".", "~"))
     ):
         try:
-            return Path(_transformers().utils.cached_file(source, "config.json"))
+            return Path(require_transformers().utils.cached_file(source, "config.json"))
         except (OSError, ValueError) as error:
             raise ValueError(
                 f"{source!r} is not a file, a folder or a model that can be fetched: {_first_line(error)}"
@@ -87,7 +87,7 @@ def load_config(source: Any) -> Any:
         raise TypeError(
             f"config must be a dict, a path, a model id or a transformers config, got {type(source).__name__}"
         )
-    transformers, name = _transformers(), fields.get("model_type")
+    transformers, name = require_transformers(), fields.get("model_type")
     if name is not None and not (isinstance(name, str) and name in transformers.CONFIG_MAPPING):
         raise NotImplementedError(f"the architecture {name!r} is not understood: transformers does not know it")
     kind = transformers.PreTrainedConfig if name is None else transformers.CONFIG_MAPPING[name]
@@ -105,7 +105,7 @@ def count_parameters(config: Any) -> int | None:
     """Builds the model without storage. None if transformers cannot."""
     import torch
 
-    transformers = _transformers()
+    transformers = require_transformers()
     for mapping in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         if type(config) in mapping:
             try:

@@ -144,9 +144,9 @@ def test_beams(kind):
     assert cache.dense_calls == 0
 
 
-def test_reorder_then_crop_equals_a_cache_built_from_scratch():
+def test_reorder_then_crop_equals_a_cache_built_from_scratch(backend):
     model, ids, order = tiny(), tokens(3, 260), torch.tensor([1, 1, 0], device=DEVICE)
-    moved, fresh = make_cache(model, "int4"), make_cache(model, "int4")
+    moved, fresh = (make_cache(model, "int4", backend=backend) for _ in range(2))
     model(ids[:, :254], past_key_values=moved), model(ids[order, :254], past_key_values=fresh)
     moved.reorder_cache(order)
     model(ids[:, 254:257], past_key_values=moved), model(ids[:, 254:255], past_key_values=fresh)

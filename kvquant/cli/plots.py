@@ -39,9 +39,11 @@ def memory_by_context(
     path: Path, title: str, sizes: dict[int, dict[str, int]], weights: int, usable: int | None
 ) -> None:
     figure, (axes,) = _figure(title, 1)
+    lines: dict[tuple[float, ...], list[str]] = {}  # equal lines would hide each other, so they share a label
     for name in next(iter(sizes.values())):
-        totals = [(row[name] + weights) / 2**30 for row in sizes.values()]
-        axes.plot(list(sizes), totals, ":" if name == "formula" else "-", marker=".", label=name)
+        lines.setdefault(tuple((row[name] + weights) / 2**30 for row in sizes.values()), []).append(name)
+    for totals, names in lines.items():
+        axes.plot(list(sizes), totals, ":" if names == ["formula"] else "-", marker=".", label=", ".join(names))
     for label, size, style in ("weights", weights, "-."), ("usable on the card", usable, "--"):
         if size:
             axes.axhline(size / 2**30, color="black", linestyle=style, linewidth=1, label=label)

@@ -36,12 +36,19 @@ def _show(report: dict[str, Any]) -> None:
     results = report["results"]
     say(f"{report['model']} in {report['dtype']} on {report['device']}, {report['backend']} back end")
     rows = [
-        [x["name"], f"{x['bits_per_element']:.2f}", show_kl(x), f"{x['top1']:.2%}", f"{x['perplexity_ratio']:.4f}"]
+        [
+            x["name"],
+            f"{x['bits_per_element']:.2f}",
+            f"{x['page_bits']:.2f}",
+            show_kl(x),
+            f"{x['top1']:.2%}",
+            f"{x['perplexity_ratio']:.4f}",
+        ]
         for x in results
     ]
-    title = f"{report['windows']} windows of {report['tokens']:,} tokens, scored from position {report['first']}"
-    show_table(title, ["cache", "bits per element", "KL (1e-3 nats)", "top-1 agreement", "perplexity ratio"], rows)
-    say("Bits count the recent, exact tokens too, so they fall as the context grows.")
+    title = f"{report['windows']} x {report['tokens']:,} tokens of text, scored from position {report['first']}"
+    show_table(title, ["cache", "true bits", "page bits", "KL (1e-3 nats)", "top-1", "perplexity ratio"], rows)
+    say("True bits per element count the recent, exact tokens. As the context grows they fall toward the page bits.")
     quantized = results[1:]
     rows = [
         [str(layer), *(f"{x['layer_errors'][layer]:.4f}" for x in quantized)] for layer in quantized[0]["layer_errors"]

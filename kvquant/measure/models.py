@@ -9,21 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvquant.configs import require_transformers
+
 MAX_TEXT_BYTES = 64 << 20
 CHARACTERS_PER_TOKEN = 16  # more than any tokenizer packs, so that a huge text need not be tokenized whole
 
 
 def load_model(name: str, device: torch.device, dtype: torch.dtype | None = None) -> tuple[Any, Any]:
     """The model and its tokenizer: fp32 on a CPU and the checkpoint's own dtype on a GPU, unless `dtype` is given."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer, logging
-
-    import kvquant.hf  # noqa: F401  (says what to install)
-
-    logging.disable_progress_bar()
+    transformers = require_transformers()
+    transformers.logging.disable_progress_bar()
+    if name.startswith(("/", ".")) and not Path(name).is_dir():
+        raise FileNotFoundError(f"MODEL must be a model id or a folder, got {name!r}, which is not a folder")
     chosen = dtype or (torch.float32 if device.type == "cpu" else "auto")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=chosen, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=chosen, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise ValueError(f"the model {name!r} could not be loaded: {str(error).splitlines()[0]}") from None
     if getattr(model.config.get_text_config(decoder=True), "attn_logit_softcapping", None):

@@ -32,6 +32,7 @@ class Quality:
     top1: float  # share of positions with the same most likely token
     perplexity_ratio: float
     bits_per_element: float | None  # all that the sequences hold at the end, recent tokens included
+    page_bits: float | None  # the same within full pages, which long contexts approach
     layer_errors: dict[int, float]  # relative error of each layer's attention, given the same inputs
 
 
@@ -89,14 +90,21 @@ def _summarize(name: str, scores: Tensor, cache: Any, observers: list[LayerError
     squares = {
         layer: torch.stack([o.squares[layer] for o in observers]).sum(0) for o in observers[:1] for layer in o.squares
     }
-    bits = cache.memory().bits_per_element if isinstance(cache, QuantCache) else None
+    bits = page_bits = 8.0 * dtype.itemsize if name == CONTROL else None
+    if isinstance(cache, QuantCache):
+        records = [layer.storage.record for pool in cache.pools for layer in pool.paged.layers]
+        if not records:
+            raise NotImplementedError("kvquant can quantize none of this model's layers")
+        bits = cache.memory().bits_per_element
+        page_bits = 8 * sum(x.size for x in records) / sum(2 * PAGE * x.head_dim for x in records)
     return Quality(
         name,
         max(float(kl.mean()), 0.0),
         float(blocks.std()) / math.sqrt(len(blocks)) if len(blocks) > 1 else None,
         float(agree.mean()),
         float(rise[:, :-1].mean().exp()),
-        8.0 * dtype.itemsize if name == CONTROL else bits,
+        bits,
+        page_bits,
         {layer: float((pair[0] / pair[1]).sqrt()) for layer, pair in squares.items()},
     )
 
