@@ -60,7 +60,7 @@ def on_fork(benchmark, cache, call):
     def fresh():
         for seq in set(forks) & set(cache.sequences):
             cache.free(seq)
-        forks.append(cache.fork(0))
+        forks.append(cache.fork(1))
 
     benchmark.pedantic(lambda: call(forks[-1]), setup=fresh, rounds=20)
     fresh(), cache.free(forks[-1])
