@@ -48,7 +48,10 @@ class Server:
         while self.waiting and not self.full:
             request = self.waiting[0]
             try:
-                seq = self.cache.restore(request.parked) if request.parked else self.cache.fork(self.system)
+                if request.parked:
+                    seq = self.cache.restore(request.parked, prefix=self.system)
+                else:
+                    seq = self.cache.fork(self.system)
             except OutOfPagesError:
                 if not self.running:
                     raise
@@ -86,7 +89,7 @@ def main() -> None:
     parser.add_argument("--format", default="int4")
     parser.add_argument("--requests", type=int, default=12)
     parser.add_argument("--new-tokens", type=int, default=80, help="the most that a request asks for")
-    parser.add_argument("--pool", type=int, default=384, help="tokens; the default is small enough to force offloading")
+    parser.add_argument("--pool", type=int, default=192, help="tokens; the default is small enough to force offloading")
     parser.add_argument("--batch", type=int, default=6)
     parser.add_argument("--max-length", type=int, default=2048, help="what a dense cache would reserve per request")
     args = parser.parse_args()

@@ -131,19 +131,22 @@ class Allocator:
                 raise OutOfPagesError(f"a sequence may reach {limit:,} tokens with this max_tokens, got {length:,}")
             raise ValueError(f"a sequence may reach max_context={limit:,} tokens, got {length:,}")
 
-    def check_room(self, length: int, firsts: list[int]) -> None:
+    def check_room(self, length: int, starts: list[PageList]) -> None:
         if not self._slots.free:
             raise OutOfSequencesError(f"the cache already holds max_seqs={self._shape.max_seqs} sequences: free one")
         self._check_length(length)
-        for pool, first in zip(self.pools, firsts, strict=True):
-            pool.require(pages_for(length) - first)
+        for pool, start in zip(self.pools, starts, strict=True):
+            pool.require(pages_for(length) - start.first - len(start.ids))
 
-    def add(self, length: int = 0, floor: int = 0, firsts: list[int] | None = None) -> int:
-        """A new sequence, with fresh pages from page `firsts[pool]` on if it has a length."""
-        firsts = firsts or [0] * len(self.pools)
-        self.check_room(length, firsts)
-        wanted = zip(self.pools, firsts, strict=True)
-        lists = [PageList(first, [pool.take() for _ in range(first, pages_for(length))]) for pool, first in wanted]
+    def add(self, length: int = 0, floor: int = 0, starts: list[PageList] | None = None) -> int:
+        """A new sequence. In each pool it shares the pages of `starts`, and takes fresh ones up to its length."""
+        starts = starts or [PageList() for _ in self.pools]
+        self.check_room(length, starts)
+        lists = []
+        for pool, start in zip(self.pools, starts, strict=True):
+            pool.share(start.ids)
+            fresh = [pool.take() for _ in range(start.first + len(start.ids), pages_for(length))]
+            lists.append(PageList(start.first, start.ids + fresh))
         seq, self._next_id = self._next_id, self._next_id + 1
         self.sequences[seq] = Sequence(self._slots.take(), lists, length, floor)
         return seq
@@ -159,13 +162,8 @@ class Allocator:
     def fork(self, seq: int) -> int:
         """The open page is shared too. It holds nothing yet, and whoever grows first takes a fresh one."""
         parent = self[seq]
-        new = self.add()
-        child = self.sequences[new]
-        child.length, child.floor, parent.quiet_until = parent.length, parent.floor, 0
-        child.lists = [PageList(pages.first, pages.ids.copy()) for pages in parent.lists]
-        for pool, pages in zip(self.pools, child.lists, strict=True):
-            pool.share(pages.ids)
-        return new
+        parent.quiet_until = 0
+        return self.add(parent.length, parent.floor, parent.lists)
 
     def check_truncation(self, sequence: Sequence, length: Any) -> int:
         kept = checks.whole("length", length, 0, sequence.length)

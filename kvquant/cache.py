@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvquant import backends, checks, inputs, memory, saved, storage, transfer
-from kvquant.allocator import Allocator, Step
+from kvquant.allocator import Allocator, PageList, Step
 from kvquant.checks import FormatSpec
 from kvquant.errors import StepError
 from kvquant.kernels.calls import Storage
@@ -263,13 +263,11 @@ class PagedQuantCache:
             self._allocator[seq], self.layers, self._windows, saved.describe(self._shape, self.dtype)
         )
 
-    def _check_import(self, sequence: saved.SavedSequence, name: str) -> list[int]:
-        firsts = sequence.first_pages(self._shape, self.dtype, name)
-        self._allocator.check_room(sequence.length, firsts)
-        return firsts
+    def _starts(self, sequence: saved.SavedSequence, name: str) -> list[PageList]:
+        return [PageList(first) for first in sequence.first_pages(self._shape, self.dtype, name)]
 
-    def _import(self, sequence: saved.SavedSequence, name: str) -> int:
-        seq = self._allocator.add(sequence.length, sequence.floor, self._check_import(sequence, name))
+    def _import(self, sequence: saved.SavedSequence, starts: list[PageList]) -> int:
+        seq = self._allocator.add(sequence.length, sequence.floor, starts)
         self._end_step()
         try:
             transfer.fill(self._allocator[seq], self.layers, self._windows, sequence)
@@ -285,12 +283,15 @@ class PagedQuantCache:
         self.free(seq)
         return sequence
 
-    def restore(self, sequence: saved.SavedSequence) -> int:
-        """Bring an offloaded sequence back, as a new sequence."""
+    def restore(self, sequence: saved.SavedSequence, *, prefix: int | None = None) -> int:
+        """Bring an offloaded sequence back as a new one, sharing the leading pages that `prefix` holds too."""
         self._require_finished("restore")
         if not isinstance(sequence, saved.SavedSequence):
             raise TypeError(f"sequence must be what offload returned, got {type(sequence).__name__}")
-        return self._import(sequence, "sequence")
+        starts = self._starts(sequence, "sequence")
+        if prefix is not None:
+            transfer.share_prefix(starts, self._allocator[prefix], self.layers, self._windows, sequence)
+        return self._import(sequence, starts)
 
     def save(self, seq: int, path: saved.FilePath) -> None:
         """Write a sequence to a safetensors file, atomically."""
@@ -300,7 +301,8 @@ class PagedQuantCache:
         """Read a saved sequence, as a new sequence."""
         self._require_finished("load")
         name = repr(str(path))
-        return self._import(saved.read(path, lambda sequence: self._check_import(sequence, name)), name)
+        sequence = saved.read(path, lambda x: self._allocator.check_room(x.length, self._starts(x, name)))
+        return self._import(sequence, self._starts(sequence, name))
 
     def grow(
         self, *, max_tokens: int | None = None, max_seqs: int | None = None, max_rollback: int | None = None

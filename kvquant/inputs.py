@@ -58,8 +58,8 @@ def check_attention(q: Any, k: Any, v: Any, recent: Tensor, q_heads: int | None)
 
 
 def check_against_plan(name: str, rows: int, has_keys: bool, plan: Plan) -> None:
-    """Compiled code skips this: it would recompile whenever the step's size changed."""
-    if rows < plan.tokens:
+    """Compiled code leaves the rows unchecked: it would recompile whenever the step's size changed."""
+    if not torch.compiler.is_compiling() and rows < plan.tokens:
         raise ValueError(f"{name} must have a row for each of the step's {plan.tokens} tokens, got {rows}")
     if has_keys != plan.append:
         expected, got = ("tensors", "None") if plan.append else ("None", "tensors")

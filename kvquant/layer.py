@@ -117,10 +117,10 @@ class Layer:
         options = inputs.parse_options(q, plan.window, scale, softcap, sinks, alibi_slopes)
         if not torch.compiler.is_compiling():
             self._check_turn()
-            inputs.check_against_plan("q", q.shape[0], k is not None, plan)
             if shared.scratch is None:
                 shared.reserve_scratch(q.shape[1], q.device)
             scratch = shared.scratch
+        inputs.check_against_plan("q", q.shape[0], k is not None, plan)
         result = backends.attend(shared.backend, q, k, v, self.storage, plan, options, return_lse, scratch)
         self._done(q.shape[0])
         return result
@@ -130,7 +130,7 @@ class Layer:
         inputs.check_keys_values(k, v, self.storage.recent)
         if not torch.compiler.is_compiling():
             self._check_turn()
-            inputs.check_against_plan("k", k.shape[0], True, self.plan)
+        inputs.check_against_plan("k", k.shape[0], True, self.plan)
         backends.store(self._shared.backend, k, v, self.storage, self.plan)
         self._done(k.shape[0])
 

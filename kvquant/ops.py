@@ -133,8 +133,7 @@ def attend(
     backend = _checked_backend(layer, backend, plan)
     inputs.check_attention(q, k, v, layer.recent, None)
     options = inputs.parse_options(q, plan.window, scale, softcap, sinks, alibi_slopes)
-    if not torch.compiler.is_compiling():
-        inputs.check_against_plan("q", q.shape[0], k is not None, plan)
+    inputs.check_against_plan("q", q.shape[0], k is not None, plan)
     return backends.attend(backend, q, k, v, layer, plan, options, return_lse)
 
 
@@ -142,8 +141,7 @@ def store(k: Tensor, v: Tensor, layer: Storage, plan: Plan, *, backend: str | No
     """Store the step's tokens without attending."""
     backend = _checked_backend(layer, backend, plan)
     inputs.check_keys_values(k, v, layer.recent)
-    if not torch.compiler.is_compiling():
-        inputs.check_against_plan("k", k.shape[0], True, plan)
+    inputs.check_against_plan("k", k.shape[0], True, plan)
     backends.store(backend, k, v, layer, plan)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvquant.allocator import Sequence, Step
+from kvquant.allocator import PageList, Sequence, Step
 from kvquant.kernels.layout import PAGE, RING, ROLLBACK
 from kvquant.layer import Layer
 from kvquant.plan import to_device
@@ -39,6 +39,23 @@ def fill(sequence: Sequence, layers: Many[Layer], windows: list[int | None], sav
     for layer, pages, recent in zip(layers, saved.pages, saved.recent, strict=True):
         layer.storage.pages.index_copy_(0, ids[layer.window], pages.to(device))
         layer.storage.recent[sequence.slot] = recent
+
+
+def share_prefix(
+    starts: list[PageList], prefix: Sequence, layers: Many[Layer], windows: list[int | None], saved: SavedSequence
+) -> None:
+    """Add to `starts` the leading pages whose bytes `prefix` holds too, in every layer."""
+    ids = _full_pages(prefix, windows, layers[0].storage.pages.device)
+    common = {
+        window: len(ids[window]) * (start.first == pages.first)
+        for window, start, pages in zip(windows, starts, prefix.lists, strict=True)
+    }
+    for layer, pages in zip(layers, saved.pages, strict=True):
+        theirs = layer.storage.pages[ids[layer.window][: min(common[layer.window], len(pages))]]
+        equal = (theirs == pages[: len(theirs)].to(theirs.device)).flatten(1).all(1)
+        common[layer.window] = int(equal.cumprod(0).sum())
+    for window, start, held in zip(windows, starts, prefix.lists, strict=True):
+        start.ids = held.ids[: common[window]]
 
 
 def back_up(step: Step, layers: Many[Layer], windows: list[int | None]) -> list[Backup]:

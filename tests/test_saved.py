@@ -44,6 +44,22 @@ def test_a_moved_sequence_goes_on_like_the_original(cache, length, tmp_path):
         assert all(same(contents(cache, seq), contents(cache, original)) for seq in seqs)
 
 
+def test_a_restored_fork_shares_only_the_pages_that_are_the_same():
+    cache = make_cache("reference", layers=2, heads=1, dim=32)
+    parent = add(cache, *qkv(cache, 200)[1:])
+    child = cache.fork(parent)
+    for seq in parent, child:
+        store(cache, seq, *qkv(cache, 100)[1:])
+    stranger = add(cache, *qkv(cache, 300)[1:])
+    before, used, others = contents(cache, child), cache.memory().used_bytes, contents(cache, stranger)
+    parked = cache.offload(child)
+    child = cache.restore(parked, prefix=parent)
+    assert cache.memory().used_bytes == used
+    assert same(contents(cache, child), before)
+    assert same(contents(cache, cache.restore(parked, prefix=stranger)), before)
+    assert same(contents(cache, stranger), others)
+
+
 def test_a_file_holds_nothing_but_its_sequence(tmp_path):
     for fill in 0, 0xFF:
         cache = make_cache("reference", fill=fill, shuffle=fill, **SHAPE)

@@ -118,7 +118,8 @@ class Machine(RuleBasedStateMachine):
     def bring_back(self, number):
         bring, source, dense, expected = self.parked[number % len(self.parked)]
         with self.may_refuse():
-            seq = bring(source)
+            shared = bring == self.cache.restore and self.dense
+            seq = bring(source, prefix=self.pick(number)) if shared else bring(source)
             self.dense[seq] = dense
             assert same(contents(self.cache, seq), expected)
 

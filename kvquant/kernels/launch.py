@@ -59,18 +59,22 @@ def _signature(step: tuple[Strided, Strided, Strided, Layer], options: Options, 
     )
 
 
-def _launch(
-    kernel: Any, known: dict[Any, Any], grid: tuple[int, int, int], warps: int, stages: int, *args: Any
-) -> None:
+def _compile_options(kernel: Any, chosen: settings.Settings) -> dict[str, Any]:
+    if kernel is decode:
+        return {"num_warps": 1, "num_stages": 1, "enable_fp_fusion": True}  # its page loop sets its own stages
+    if kernel is prefill:
+        return {"num_warps": chosen.prefill_warps, "num_stages": chosen.prefill_stages, "enable_fp_fusion": True}
+    # Fusing multiplies into adds would make the stored bytes depend on the compiler's choices.
+    return {"num_warps": chosen.finish_warps, "num_stages": 1, "enable_fp_fusion": False}
+
+
+def _launch(kernel: Any, known: dict[Any, Any], spec: Spec, grid: tuple[int, int, int], *args: Any) -> None:
     """A repeated launch goes straight to the compiled kernel: Triton's own lookup costs more than the launch."""
     compiled = known.get(kernel.fn)
     if compiled is None:
-        # Fusing multiplies into adds would make the stored bytes depend on the compiler's choices.
-        known[kernel.fn] = kernel[grid](
-            *args, num_warps=warps, num_stages=stages, enable_fp_fusion=kernel is not finish
-        )
+        known[kernel.fn] = kernel[grid](*args, spec, **_compile_options(kernel, spec.settings))
     else:
-        compiled[grid](*args)
+        compiled[grid](*args, spec)
 
 
 @lru_cache(maxsize=256)
@@ -104,51 +108,22 @@ def _run(
     card = card_of(device)
     merge_heads = settings.merge_heads(tasks * task_tokens * q_heads, card)
     spec = spec_for(record, kv_heads, q_heads // kv_heads, task_tokens, chunked, merge_heads, q.element_size(), card)
-    chosen = spec.settings
 
     step = Strided(q, *q.stride()), Strided(k, *k.stride()), Strided(v, *v.stride()), Layer(plan, pages, recent, table)
     known = known_kernels(spec, _signature(step, options, outputs))
-    bounds = rows, num_pages, table_width
-    mergers = 0
-    if outputs.out_ptr is not None:
-        if task_tokens:
-            floats = (workers + tasks) * task_tokens * q_heads * spec.partial_width
-            if scratch is None or scratch.numel() < floats:
-                scratch = torch.empty(floats, dtype=torch.float32, device=device)
-            _launch(
-                decode, known, (kv_heads * spec.decode_tiles, workers, 1), 1, 1, *step, options, scratch, *bounds, spec
-            )
-            mergers = tasks * task_tokens * spec.merge_tiles
-        if chunked:
-            grid = rows * spec.group // chosen.prefill_columns + tasks, kv_heads, 1
-            _launch(
-                prefill,
-                known,
-                grid,
-                chosen.prefill_warps,
-                chosen.prefill_stages,
-                *step,
-                options,
-                outputs,
-                *bounds,
-                spec,
-            )
+    bounds, attending = (rows, num_pages, table_width), outputs.out_ptr is not None
+    partials, mergers = None, 0
+    if attending and task_tokens:
+        floats = (workers + tasks) * task_tokens * q_heads * spec.partial_width
+        fits = scratch is not None and scratch.numel() >= floats
+        partials = scratch if fits else torch.empty(floats, dtype=torch.float32, device=device)
+        mergers = tasks * task_tokens * spec.merge_tiles
+        _launch(decode, known, spec, (kv_heads * spec.decode_tiles, workers, 1), *step, options, partials, *bounds)
+    if attending and chunked:
+        tiles = rows * spec.group // spec.settings.prefill_columns + tasks
+        _launch(prefill, known, spec, (tiles, kv_heads, 1), *step, options, outputs, *bounds)
     writers = kv_heads * (tasks if one_token else rows // PAGE + tasks)
-    grid = writers + mergers, 1, 1
-    _launch(
-        finish,
-        known,
-        grid,
-        chosen.finish_warps,
-        1,
-        *step,
-        options,
-        outputs,
-        scratch if mergers else None,
-        *bounds,
-        writers,
-        spec,
-    )
+    _launch(finish, known, spec, (writers + mergers, 1, 1), *step, options, outputs, partials, *bounds, writers)
     return None
 
 

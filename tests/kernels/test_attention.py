@@ -2,7 +2,20 @@
 
 import pytest
 import torch
-from harness import FORMAT_ERROR, add, attention, checked_step, error, make_cache, peaked, qkv, same, step, store
+from harness import (
+    FORMAT_ERROR,
+    add,
+    assert_rows_close,
+    attention,
+    checked_step,
+    error,
+    make_cache,
+    peaked,
+    qkv,
+    same,
+    step,
+    store,
+)
 
 from kvquant import merge_attention
 
@@ -116,6 +129,14 @@ def test_a_context_split_in_two_merges_to_the_whole(backend, queries):
     assert error(out, want) < 3e-3
     torch.testing.assert_close(lse.double(), want_lse, atol=5e-3, rtol=0)
     assert same([cache.layers[0].read(seq) for seq in parts], before)
+
+
+def test_querying_a_layer_before_its_turn_sees_only_what_it_holds(backend):
+    cache = make_cache(backend, heads=1)
+    (seq,), layer, q = filled(cache, 200), cache.layers[0], peaked(cache, 1)[0]
+    want, _, spread = attention(q, *layer.read(seq))
+    cache.begin_step({seq: 70})
+    assert_rows_close(layer.query_stored(q, [seq]), want, spread)
 
 
 def test_a_sequence_is_blind_to_neighbours_unused_memory_and_page_order(backend, fmt):
