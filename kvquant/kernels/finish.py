@@ -57,5 +57,6 @@ def finish(
                 heads = tile * SPEC.merge_heads + tl.arange(0, SPEC.merge_heads)
                 merge(task, index, token, heads, share, attention, outputs, scratch_ptr, SPEC)
                 if MERGERS_APPEND:
-                    leads = (heads < SPEC.q_heads) & (heads % SPEC.group == 0) & (task.append == 1)
-                    copy_to_ring(step, task, (heads // SPEC.group)[:, None], task.length, leads[:, None], SPEC)
+                    if task.append == 1:
+                        leads = (heads < SPEC.q_heads) & (heads % SPEC.group == 0)
+                        copy_to_ring(step, task, (heads // SPEC.group)[:, None], task.length, leads[:, None], SPEC)
