@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -30,6 +31,13 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype | None = None
     if getattr(model.config.get_text_config(decoder=True), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # SDPA would drop the cap from the baseline
     return model.to(device).eval(), tokenizer
+
+
+def logits_of(model: Any, ids: Tensor, cache: Any, keep: int) -> Tensor:
+    """The last `keep` positions' logits, or all for 0. Newer transformers renames `past_key_values` to `cache`."""
+    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    logits: Tensor = model(input_ids=ids, use_cache=True, logits_to_keep=keep, **{keyword: cache}).logits
+    return logits
 
 
 def read_text(path: Path | None) -> str:

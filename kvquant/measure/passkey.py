@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kvquant.measure.models import opening_tokens
+from kvquant.measure.models import logits_of, opening_tokens
 from kvquant.measure.quality import CacheFactory
 
 DEPTHS = (0.1, 0.3, 0.5, 0.7)  # shares of the context; later ones would be among the recent, exact tokens
@@ -43,9 +43,7 @@ def retrieve(
             # The question is a step of its own, so that it reads the context from the pages.
             cache = make()
             for ids, keep in (context, 1), (question + answer[:-1], len(answer)):
-                logits = model(
-                    torch.tensor([ids], device=model.device), past_key_values=cache, logits_to_keep=keep
-                ).logits
+                logits = logits_of(model, torch.tensor([ids], device=model.device), cache, keep)
             found[name][depth] += logits[0, -len(answer) :].argmax(-1).tolist() == answer
             advance(1 / (len(DEPTHS) * trials * len(factories)))
     return {name: {depth: hits / trials for depth, hits in row.items()} for name, row in found.items()}

@@ -16,6 +16,7 @@ from transformers import DynamicCache
 from kvquant.hf import QuantCache, make_cache
 from kvquant.hf.attention import dense_attention
 from kvquant.kernels.layout import PAGE, ROLLBACK
+from kvquant.measure.models import logits_of
 
 CONTROL = "unquantized"
 BATCH = 4  # windows run together
@@ -128,10 +129,10 @@ def compare(
         exact, caches = DynamicCache(config=model.config), {name: make() for name, make in factories.items()}
         pieces: dict[str, list[Tensor]] = defaultdict(list)
         for start, end in pairwise(step_edges(first, batch.shape[1], stepwise)):
-            inputs = {"input_ids": batch[:, start:end], "use_cache": True, "logits_to_keep": 0 if start else 1}
-            base = model(**inputs, past_key_values=exact).logits.float().log_softmax(-1)
+            ids, keep = batch[:, start:end], 0 if start else 1
+            base = logits_of(model, ids, exact, keep).float().log_softmax(-1)
             for name, cache in caches.items():
-                logits = model(**inputs, past_key_values=cache).logits
+                logits = logits_of(model, ids, cache, keep)
                 if start:
                     pieces[name].append(_score(base, logits, batch[:, start + 1 : end + 1]))
                 elif observer := getattr(cache, "observer", None):
