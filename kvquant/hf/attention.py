@@ -44,11 +44,11 @@ def dense_attention(
     k, v, description = plain(k), plain(v), source_of(mask)
     special = any(kwargs.get(name) is not None for name in ("softcap", "s_aux", *_foreign_arguments(module.__class__)))
     if not (eager or special or kwargs.get("output_attentions")):
-        mask = description.for_sdpa() if description else plain(mask)
+        mask = description.for_sdpa if description else plain(mask)
         return sdpa_attention_forward(module, q, k, v, mask if mask is None else mask.to(q.device), **kwargs)
     if _eager_of(module.__class__) is None:
         raise NotImplementedError(f"kvquant cannot serve {type(module).__name__}: it has no eager_attention_forward")
-    mask = description.build().to(q.device) if description else plain(mask)
+    mask = description.for_eager.to(q.device) if description else plain(mask)
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, torch.finfo(q.dtype).min)
     return _eager_of(module.__class__)(module, q, k, v, mask, **kwargs)

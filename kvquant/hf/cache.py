@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,16 +58,17 @@ class QuantLayer(CacheLayerMixin):
         self.lazy_initialization(key_states, value_states)
         shape = batch, heads, self.get_mask_sizes(tokens)[0], head_dim
         self.new, self.added = (key_states, value_states), tokens
+        dense = functools.cache(self._dense)  # reading a page gives keys and values together
         return (
-            Deferred((self, 0), lambda: self._dense(0), shape, key_states.dtype, key_states.device),
-            Deferred((self, 1), lambda: self._dense(1), shape, value_states.dtype, value_states.device),
+            Deferred((self, 0), lambda: dense()[0], shape, key_states.dtype, key_states.device),
+            Deferred((self, 1), lambda: dense()[1], shape, value_states.dtype, value_states.device),
         )
 
-    def _dense(self, which: int) -> Tensor:
+    def _dense(self) -> list[Tensor]:
         if self.new is None:
             raise NotImplementedError("kvquant cannot serve a model that uses a layer's keys again after its attention")
-        new = self.new[which]
-        return torch.cat([self.pool.past(self.index, self._first_visible(), new)[which], new], 2)
+        past = self.pool.past(self.index, self._first_visible(), self.new)
+        return [torch.cat(parts, 2) for parts in zip(past, self.new, strict=True)]
 
     def get_seq_length(self) -> int:
         return self.pool.real.shape[1] + self.added

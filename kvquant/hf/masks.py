@@ -37,6 +37,11 @@ class Mask:
             **self._arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False} | changes
         )
 
+    @cached_property
+    def for_eager(self) -> Tensor:
+        return self.build()
+
+    @cached_property
     def for_sdpa(self) -> Tensor | None:
         """None where SDPA's own causal flag will do, which spares a prompt the quadratic mask."""
         return sdpa_mask(**self._arguments)

@@ -117,16 +117,14 @@ class Pool:
         started = np.logical_or.accumulate(real, 1)
         return bool(((started[:, -near.shape[1] :] & ~near).any(1) & (started.sum(1) > self.window)).any())
 
-    def past(self, index: int, start: int, like: Tensor) -> Tensor:
-        """Keys and values [2, batch, KV heads, positions from `start`, head_dim], with zeros for padding."""
-        batch, heads, _, head_dim = like.shape
-        both = like.new_zeros(2, batch, heads, self.real.shape[1] - start, head_dim)
+    def past(self, index: int, start: int, like: tuple[Tensor, Tensor]) -> list[Tensor]:
+        """Keys and values [batch, KV heads, positions from `start`, head_dim], with zeros for padding."""
+        batch, heads, _, head_dim = like[0].shape
+        both = [x.new_zeros(batch, heads, self.real.shape[1] - start, head_dim) for x in like]
         for row, seq in enumerate(self.rows):
-            columns = np.flatnonzero(self.real[row, start:]).tolist()
-            if columns:
-                both[:, row][:, :, columns] = (
-                    torch.stack(self.paged.layers[index].read(seq))[:, -len(columns) :].transpose(1, 2).to(like)
-                )
+            if columns := np.flatnonzero(self.real[row, start:]).tolist():
+                for dense, stored in zip(both, self.paged.layers[index].read(seq), strict=True):
+                    dense[row][:, columns] = stored[-len(columns) :].transpose(0, 1).to(dense)
         return both
 
     def select(self, rows: list[int]) -> None:
