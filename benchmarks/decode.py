@@ -141,11 +141,12 @@ def main() -> None:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "interpreter"
     chosen = [i for i, candidate in enumerate(CANDIDATES) if re.search(args.only, candidate.kernel)]
 
-    worker, builder = Worker(), Worker()
+    worker = Worker()
     slow_builds = [i for i in chosen if CANDIDATES[i].kernel.startswith("flashinfer") and not args.tiny]
     if slow_builds:
+        builder = Worker()
         checkout.available("Building FlashInfer ahead", lambda: builder.call(prebuild, slow_builds))
-    builder.pool.terminate()
+        builder.pool.terminate()
     ceilings = worker.call(time_ceilings, 128 if args.tiny else 32 * grid.K)
     rows, failures = [], []
     for case in cases:

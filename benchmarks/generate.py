@@ -19,6 +19,7 @@ from report import card_name
 from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, QuantizedCache
 
 from kvquant.hf import make_cache
+from kvquant.measure.timing import device_name
 from kvquant.storage import parse_device
 
 
@@ -66,7 +67,7 @@ def main() -> None:
         "DynamicCache": partial(DynamicCache, config=config),
         "QuantizedCache": partial(QuantizedCache, "quanto", config),
     }
-    name_of_device, rows = torch.cuda.get_device_name() if device.type == "cuda" else "cpu", []
+    name_of_device, rows = device_name(device), []
     for name, make in caches.items():
         if checkout.available(name, lambda make=make: measure(model, ids[:, :2304], make(), 3)):  # also compiles
             row = {

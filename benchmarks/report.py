@@ -89,13 +89,10 @@ def _targets(rows: list[Row], ceilings: dict[str, Row]) -> Iterator[tuple[Any, s
 
 
 def _verdict(value: float | None, relation: str, bound: float) -> str:
-    return (
-        "not measured"
-        if value is None
-        else "met"
-        if (value >= bound if relation == ">=" else value <= bound)
-        else "missed"
-    )
+    if value is None:
+        return "not measured"
+    met = value >= bound if relation == ">=" else value <= bound
+    return "met" if met else "missed"
 
 
 def _plot(path: Path, device: str, rows: list[Row]) -> None:

@@ -11,6 +11,7 @@ import torch
 from report import card_name
 
 from kvquant import PagedQuantCache
+from kvquant.measure.timing import device_name
 from kvquant.storage import parse_device
 
 
@@ -57,7 +58,7 @@ def main() -> None:
     device = parse_device(None)
     measure(1, 256, device)  # imports and compiles
     rows = [measure(batch, context, device) for batch in (8, 80) for context in (4096, 40_960)]
-    name = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
+    name = device_name(device)
     checkout.write_csv(checkout.RESULTS / f"{card_name(name)}-scaling.csv", rows, show=True)
 
 

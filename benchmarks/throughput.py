@@ -18,7 +18,7 @@ from report import card_name
 
 from kvquant import PagedQuantCache, dense_bytes, estimate
 from kvquant.architecture import Architecture
-from kvquant.measure.timing import Workload, measure
+from kvquant.measure.timing import Workload, device_name, measure
 from kvquant.storage import parse_device
 
 sys.path.insert(0, str(checkout.ROOT / "examples"))
@@ -78,7 +78,7 @@ def main() -> None:
         "bf16": dense_bytes(*shape, args.context),
         "int4": estimate(Architecture.from_shape(*shape), args.context, format="int4").quantized_bytes,
     }
-    name_of_device, rows = torch.cuda.get_device_name() if device.type == "cuda" else "cpu", []
+    name_of_device, rows = device_name(device), []
     for name, size in each.items():
         batch = max(1, int(args.gib * 2**30 / size))
         rate = round(tokens_per_second(model, name, batch, args.context), 1)

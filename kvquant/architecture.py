@@ -12,7 +12,6 @@ from kvquant import checks
 class Attention:
     """A layer that caches keys and values of its own."""
 
-    index: int
     q_heads: int
     kv_heads: int
     key_dim: int
@@ -49,7 +48,7 @@ class Architecture:
         q_heads = kv_heads if q_heads is None else q_heads
         if q_heads % kv_heads:
             raise ValueError(f"q-heads must be a multiple of the {kv_heads} KV heads, got {q_heads}")
-        layers = tuple(Attention(i, q_heads, kv_heads, head_dim, head_dim) for i in range(num_layers))
+        layers = (Attention(q_heads, kv_heads, head_dim, head_dim),) * num_layers
         return cls(
             f"{num_layers} x {kv_heads} x {head_dim}", num_layers, layers, q_heads * head_dim, 4 * q_heads * head_dim
         )

@@ -64,7 +64,7 @@ def _kv_heads(config: Any, q_heads: int, prefixes: tuple[str, ...]) -> int:
     return _size(config, *(f"{p}num_key_value_heads" for p in prefixes), "num_kv_heads", default=nested or q_heads)
 
 
-def _attention(config: Any, index: int, kind: str) -> Attention:
+def _attention(config: Any, kind: str) -> Attention:
     prefixes = ("swa_", "") if kind == SLIDING else ("",)
     q_heads = _size(config, *(f"{p}num_attention_heads" for p in reversed(prefixes)))
     window = None
@@ -80,13 +80,13 @@ def _attention(config: Any, index: int, kind: str) -> Attention:
     if rank := _first(config, "kv_lora_rank"):
         rope = getattr(config, "qk_rope_head_dim", 0)
         key_dim, value_dim = _size(config, "qk_nope_head_dim") + rope, _size(config, "v_head_dim")
-        return Attention(index, q_heads, q_heads, key_dim, value_dim, window, kind == CHUNKED, rank + rope)
+        return Attention(q_heads, q_heads, key_dim, value_dim, window, kind == CHUNKED, rank + rope)
     names = *(f"{p}head_dim" for p in prefixes), "attention_head_dim", "kv_channels", "dim_head"
     key_dim = _size(config, *names, default=0) or _size(config, "hidden_size") // q_heads
     value_dim = _size(config, *(f"{p}v_head_dim" for p in prefixes), default=key_dim)
     if kind == SLIDING and value_dim != key_dim and not hasattr(config, "swa_num_key_value_heads"):
         raise _refuse(config, "its sliding layers have a shape of their own, which the config does not state")
-    return Attention(index, q_heads, _kv_heads(config, q_heads, prefixes), key_dim, value_dim, window, kind == CHUNKED)
+    return Attention(q_heads, _kv_heads(config, q_heads, prefixes), key_dim, value_dim, window, kind == CHUNKED)
 
 
 def read_architecture(source: Any) -> Architecture:
@@ -108,7 +108,7 @@ def read_architecture(source: Any) -> Architecture:
     own = count - (getattr(config, "num_kv_shared_layers", 0) or 0)
     if config.model_type and not any(hasattr(layer, "num_attention_heads") for layer in per_layer[:1]):
         raise _refuse(whole, "it has no attention heads")
-    layers = tuple(_attention(per_layer[i], i, kind) for i, kind in enumerate(kinds[:own]) if kind)
+    layers = tuple(_attention(per_layer[i], kind) for i, kind in enumerate(kinds[:own]) if kind)
     if not layers:
         raise _refuse(whole, "none of its layers caches keys and values")
     hidden = _size(config, "hidden_size", default=layers[0].q_heads * layers[0].key_dim)

@@ -127,9 +127,7 @@ layer_choices = st.lists(
 @settings(max_examples=150)
 @given(layer_choices, st.integers(1, 4), st.integers(2, 16), st.integers(1, 3000), st.integers(1, 5), st.integers(1, 4))
 def test_the_prediction_is_the_real_caches_report(layers, heads, blocks, tokens, batch, tp):
-    described = tuple(
-        Attention(i, heads, heads, 16 * blocks, 16 * blocks, window) for i, (window, _) in enumerate(layers)
-    )
+    described = tuple(Attention(heads, heads, 16 * blocks, 16 * blocks, window) for window, _ in layers)
     model, specs = Architecture("random", len(layers), described, 1, 1), [spec for _, spec in layers]
     cache = PagedQuantCache.from_config(
         model, specs, tp=tp, max_tokens=tokens * batch, max_seqs=batch, max_context=tokens, device="cpu"

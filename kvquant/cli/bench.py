@@ -17,15 +17,16 @@ from kvquant.cli.common import (
     Formats,
     Json,
     TextFile,
+    count_option,
     parse_formats,
     progress_bar,
     say,
     show_json,
+    show_kl,
     show_table,
 )
-from kvquant.cli.quality import show_kl
 from kvquant.config_rules import read_architecture
-from kvquant.units import parse_count, show_bytes
+from kvquant.units import show_bytes
 
 if TYPE_CHECKING:
     from kvquant.measure.workloads import Problem
@@ -154,16 +155,15 @@ def bench(
     if synthetic and (model != DEFAULT_MODEL or text):
         raise ValueError("--synthetic uses no model and no text, so it cannot be given with either")
 
-    import torch
-
     from kvquant import backends
+    from kvquant.measure.timing import device_name
     from kvquant.measure.workloads import Problem
     from kvquant.storage import check_fits, parse_device
 
     where = parse_device(device)
     on_gpu = where.type == "cuda"
-    length = checks.whole("--context", parse_count("--context", context or ("8k" if on_gpu else "4k")), 1, 2**24)
-    count = checks.whole("--batch", parse_count("--batch", batch or ("32" if on_gpu else "1")), 1, checks.MAX_SEQS)
+    length = count_option("--context", context or ("8k" if on_gpu else "4k"), 1, 2**24)
+    count = count_option("--batch", batch or ("32" if on_gpu else "1"), 1, checks.MAX_SEQS)
     with progress_bar() as start:
         architecture, errors = Architecture.from_shape(*SYNTHETIC), {name: dict[str, Any]() for name in names}
         if not synthetic:
@@ -182,7 +182,7 @@ def bench(
     report = {
         "model": "Random data at Llama-3-8B's shape" if synthetic else model,
         "backend": backends.choose(None, where),
-        "device": torch.cuda.get_device_name(where) if on_gpu else str(where),
+        "device": device_name(where),
         "context": length,
         "batch": count,
         "results": results,

@@ -16,6 +16,7 @@ from rich.text import Text
 
 from kvquant import checks
 from kvquant.kernels.layout import FORMATS
+from kvquant.units import parse_count
 
 COUNT_HELP = "k is 1,024 and M is 1,048,576."
 Formats = Annotated[
@@ -39,6 +40,15 @@ def parse_formats(given: list[str] | None) -> list[str]:
     for name in names:
         checks.parse_format(name)
     return list(dict.fromkeys(names))
+
+
+def count_option(name: str, text: str, low: int, high: int) -> int:
+    return checks.whole(name, parse_count(name, text), low, high)
+
+
+def show_kl(result: dict[str, Any]) -> str:
+    spread = "" if result["kl_error"] is None else f" ± {1e3 * result['kl_error']:.2g}"
+    return f"{1e3 * result['kl']:.3g}{spread}"
 
 
 def say(text: str = "") -> None:

@@ -11,7 +11,7 @@ import typer
 from kvquant import checks, configs, estimation
 from kvquant.architecture import Architecture
 from kvquant.cli import plots
-from kvquant.cli.common import COUNT_HELP, Formats, Json, Plot, parse_formats, say, show_json, show_table
+from kvquant.cli.common import COUNT_HELP, Formats, Json, Plot, count_option, parse_formats, say, show_json, show_table
 from kvquant.config_rules import read_architecture
 from kvquant.deployment import DENSE, GPU_MEBIBYTES, Deployment, parse_gpu
 from kvquant.units import parse_count, show_bytes, show_count
@@ -128,9 +128,7 @@ def estimate(
 ) -> None:
     """Size a model's KV cache before allocating it."""
     counts = {"--context": context, "--batch": batch, "--tp": tp, "--window": window, "--average": average}
-    number = {
-        name: checks.whole(name, parse_count(name, text), 1, 2**32) for name, text in counts.items() if text is not None
-    }
+    number = {name: count_option(name, text, 1, 2**32) for name, text in counts.items() if text is not None}
     for name, value, limit in ("--utilization", utilization, 1), ("--weight-bits", weight_bits, 64):
         if not 0 < value <= limit:
             raise ValueError(f"{name} must be above 0 and at most {limit}, got {value}")

@@ -16,20 +16,17 @@ from kvquant.cli.common import (
     Json,
     Plot,
     TextFile,
+    count_option,
     parse_formats,
     progress_bar,
     say,
     show_json,
+    show_kl,
     show_table,
 )
 from kvquant.units import parse_count
 
 MIN_TOKENS = 192  # a shorter window reads hardly any quantized page
-
-
-def show_kl(result: dict[str, Any]) -> str:
-    spread = "" if result["kl_error"] is None else f" ± {1e3 * result['kl_error']:.2g}"
-    return f"{1e3 * result['kl']:.3g}{spread}"
 
 
 def _show(report: dict[str, Any]) -> None:
@@ -75,7 +72,7 @@ def quality(
     plot: Plot = None,
 ) -> None:
     """Measure what each format costs in quality on a model."""
-    length = checks.whole("--tokens", parse_count("--tokens", tokens), MIN_TOKENS, checks.MAX_CONTEXT)
+    length = count_option("--tokens", tokens, MIN_TOKENS, checks.MAX_CONTEXT)
     count, names = parse_count("--windows", windows), parse_formats(formats)
     checks.whole("--trials", trials, 0, 1000)
     plots.check_target(plot)

@@ -35,6 +35,10 @@ class Workload:
     rewind: Callable[[], object] = lambda: None  # after each sample
 
 
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
+
+
 def copies_for(size: int, device: torch.device) -> int:
     return min(MAX_COPIES, -(-ROTATED_BYTES // size)) if device.type == "cuda" else 1
 
