@@ -11,8 +11,7 @@ from torch import Tensor
 
 from kvquant.kernels import settings
 from kvquant.kernels.calls import Options, Schedule, Storage
-from kvquant.kernels.layout import TASK_TOKENS, record_layout
-from kvquant.plan import Plan
+from kvquant.kernels.layout import record_layout
 from kvquant.reference import attention, tokens
 
 
@@ -67,7 +66,7 @@ def attend(
     k: Tensor | None,
     v: Tensor | None,
     storage: Storage,
-    plan: Plan,
+    schedule: Schedule,
     options: Options,
     return_lse: bool,
     scratch: Tensor | None = None,
@@ -77,29 +76,29 @@ def attend(
         k = v = q[:, : storage.pages.shape[1]]  # never read: the step appends nothing
     if torch.compiler.is_compiling():
         out, lse = torch.ops.kvquant.attend(
-            q.detach(), k.detach(), v.detach(), *flatten(backend, storage, plan), *options, return_lse
+            q.detach(), k.detach(), v.detach(), *flatten(backend, storage, schedule), *options, return_lse
         )
     else:
         out, lse = _outputs(q, return_lse)
-        schedule = Schedule(plan.tensor, plan.workers, plan.task_tokens, plan.chunked, plan.prompts)
         load(backend).attend(q, k, v, storage, schedule, options, out, lse, scratch)
     return (out, lse) if return_lse else out
 
 
-def store(backend: str, k: Tensor, v: Tensor, storage: Storage, plan: Plan) -> None:
-    torch.ops.kvquant.store(k.detach(), v.detach(), *flatten(backend, storage, plan))
+def store(backend: str, k: Tensor, v: Tensor, storage: Storage, schedule: Schedule) -> None:
+    torch.ops.kvquant.store(k.detach(), v.detach(), *flatten(backend, storage, schedule))
 
 
-def flatten(backend: str, storage: Storage, plan: Plan) -> tuple[Tensor | str | int | bool, ...]:
-    """The arguments of `_LAYER_SCHEMA`. Compiled code guards on each, so all it knows of a step is if it decodes."""
+def flatten(backend: str, storage: Storage, schedule: Schedule) -> tuple[Tensor | str | int | bool, ...]:
+    """The arguments of `_LAYER_SCHEMA`."""
+    tensors = storage.pages, storage.recent, storage.table, schedule.plan
     formats = storage.record.keys.name, storage.record.values.name
-    return *storage[:3], plan.tensor, plan.workers, plan.decoding, *formats, backend
+    return *tensors, schedule.workers, schedule.task_tokens, schedule.chunked, *formats, backend
 
 
 def _unflatten(pages: Tensor, recent: Tensor, table: Tensor, *rest: Any) -> tuple[Backend, Storage, Schedule]:
-    plan, workers, decoding, keys, values, backend = rest
-    schedule = Schedule(plan, workers, 1 if decoding else TASK_TOKENS, not decoding)  # the latter serves any plan
-    return load(backend), Storage(pages, recent, table, record_layout(recent.shape[-1], keys, values)), schedule
+    plan, workers, task_tokens, chunked, keys, values, backend = rest
+    record = record_layout(recent.shape[-1], keys, values)
+    return load(backend), Storage(pages, recent, table, record), Schedule(plan, workers, task_tokens, chunked)
 
 
 def _fake_attend(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
@@ -121,7 +120,7 @@ def _store(k: Tensor, v: Tensor, *args: Any) -> None:
 
 
 _LAYER_SCHEMA = (
-    "Tensor(a!) pages, Tensor(b!) recent, Tensor table, Tensor plan, int workers, bool decoding,"
+    "Tensor(a!) pages, Tensor(b!) recent, Tensor table, Tensor plan, int workers, int task_tokens, bool chunked,"
     " str keys, str values, str backend"
 )
 # Library.define costs about 2 us a call, against 20 to 35 us for a mutating custom_op.

@@ -121,7 +121,7 @@ class Layer:
                 shared.reserve_scratch(q.shape[1], q.device)
             scratch = shared.scratch
         inputs.check_against_plan("q", q.shape[0], k is not None, plan)
-        result = backends.attend(shared.backend, q, k, v, self.storage, plan, options, return_lse, scratch)
+        result = backends.attend(shared.backend, q, k, v, self.storage, plan.schedule, options, return_lse, scratch)
         self._done(q.shape[0])
         return result
 
@@ -131,7 +131,7 @@ class Layer:
         if not torch.compiler.is_compiling():
             self._check_turn()
         inputs.check_against_plan("k", k.shape[0], True, self.plan)
-        backends.store(self._shared.backend, k, v, self.storage, self.plan)
+        backends.store(self._shared.backend, k, v, self.storage, self.plan.schedule)
         self._done(k.shape[0])
 
     def _held(self, sequence: Sequence) -> int:
@@ -152,7 +152,9 @@ class Layer:
             [x.slot for x in sequences], list(map(self._held, sequences)), counts, [x.floor for x in sequences], False
         )
         parsed = inputs.parse_options(q, self.window, **options)
-        return backends.attend(self._shared.backend, q, None, None, self.storage, plan, parsed, return_lse=False)
+        return backends.attend(
+            self._shared.backend, q, None, None, self.storage, plan.schedule, parsed, return_lse=False
+        )
 
     def read(self, seq: int) -> tuple[Tensor, Tensor]:
         """fp32 k and v [length, KV heads, head_dim] as the next step will see them; a window gives its last tokens."""

@@ -134,7 +134,7 @@ def attend(
     inputs.check_attention(q, k, v, layer.recent, None)
     options = inputs.parse_options(q, plan.window, scale, softcap, sinks, alibi_slopes)
     inputs.check_against_plan("q", q.shape[0], k is not None, plan)
-    return backends.attend(backend, q, k, v, layer, plan, options, return_lse)
+    return backends.attend(backend, q, k, v, layer, plan.schedule, options, return_lse)
 
 
 def store(k: Tensor, v: Tensor, layer: Storage, plan: Plan, *, backend: str | None = None) -> None:
@@ -142,7 +142,7 @@ def store(k: Tensor, v: Tensor, layer: Storage, plan: Plan, *, backend: str | No
     backend = _checked_backend(layer, backend, plan)
     inputs.check_keys_values(k, v, layer.recent)
     inputs.check_against_plan("k", k.shape[0], True, plan)
-    backends.store(backend, k, v, layer, plan)
+    backends.store(backend, k, v, layer, plan.schedule)
 
 
 def read(layer: Storage, slot: int, length: int, floor: int = 0, *, window: int | None = None) -> tuple[Tensor, Tensor]:

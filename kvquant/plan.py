@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvquant.kernels.calls import Schedule
 from kvquant.kernels.layout import PAGE, PLAN_WIDTH, ROLLBACK, SHORT_STEP, TASK_TOKENS, UNIT_TOKENS, Column, plan_rows
 
 _SLOT, _LENGTH, _COUNT, _OFFSET, _ROW, _FIRST_PAGE, _PAGED, _UNIT = map(int, Column)
@@ -39,6 +40,15 @@ class Plan:
         self.tokens, self.append = 0, True
         self.decoding, self.task_tokens, self.chunked = True, 1, False
         self.prompts: Sequence[int] = ()
+
+    @property
+    def schedule(self) -> Schedule:
+        """Compiled code guards on all that it reads, so it learns only whether the step decodes."""
+        if not torch.compiler.is_compiling():
+            return Schedule(self.tensor, self.workers, self.task_tokens, self.chunked, self.prompts)
+        if self.decoding:
+            return Schedule(self.tensor, self.workers, 1, False)
+        return Schedule(self.tensor, self.workers, TASK_TOKENS, True)  # serves any plan
 
     def fill(
         self, slots: Sequence[int], lengths: Sequence[int], counts: Sequence[int], floors: Sequence[int], append: bool

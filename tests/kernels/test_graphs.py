@@ -138,7 +138,7 @@ def test_opcheck(backend, return_lse):
     cache = make_cache(backend, heads=1, dim=32, fill=0, max_tokens=128, max_seqs=1)
     seq, layer, (q, k, v) = add(cache, *qkv(cache, 127)[1:]), cache.layers[0], qkv(cache, 1)
     cache.begin_step({seq: 1})
-    arguments = backends.flatten(backend, layer.storage, layer.plan)
+    arguments = backends.flatten(backend, layer.storage, layer.plan.schedule)
     results = torch.library.opcheck(
         torch.ops.kvquant.attend.default, (q, k, v, *arguments, 0.1, *[None] * 4, return_lse)
     )
