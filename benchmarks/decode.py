@@ -24,7 +24,7 @@ from peers import PEERS, Candidate
 from kvquant import PagedQuantCache, ops
 from kvquant.measure.timing import Workload, copies_for, measure
 from kvquant.measure.workloads import Problem, kvquant_step
-from kvquant.storage import parse_device
+from kvquant.ops.storage import parse_device
 
 FORMATS = "int4", "int8", "fp8"
 OURS = [

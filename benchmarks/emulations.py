@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import Cache
 from transformers.cache_utils import DynamicLayer
 
-from kvquant.plan import paged_count
+from kvquant.ops.plan import paged_count
 
 Rounding = Callable[[Tensor], Tensor]
 

@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, Quanti
 
 from kvquant.hf import make_cache
 from kvquant.measure.timing import device_name
-from kvquant.storage import parse_device
+from kvquant.ops.storage import parse_device
 
 
 def measure(model: Any, ids: torch.Tensor, cache: Any, new_tokens: int) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from transformers import QuantizedCache
 
 from kvquant.measure.models import load_model, read_text, text_windows
 from kvquant.measure.quality import CONTROL, compare, kvquant_caches
-from kvquant.storage import parse_device
+from kvquant.ops.storage import parse_device
 
 OURS = {"int4": 4.625, "int8/int4": 6.625, "fp8": 8.625, "int8": 8.625}  # bits in a full page at head_dim 64
 

@@ -17,9 +17,9 @@ import torch
 from report import card_name
 
 from kvquant import PagedQuantCache, dense_bytes, estimate
-from kvquant.architecture import Architecture
 from kvquant.measure.timing import Workload, device_name, measure
-from kvquant.storage import parse_device
+from kvquant.ops.storage import parse_device
+from kvquant.sizing.architecture import Architecture
 
 sys.path.insert(0, str(checkout.ROOT / "examples"))
 from llama import Config, Decoder

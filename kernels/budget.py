@@ -19,7 +19,7 @@ import triton
 from offline import compile_step
 from sass import disassemble
 
-from kvquant.kernels.layout import PAGE
+from kvquant.format.layout import PAGE
 
 BUDGETS = {"int4": 2.5, "int8": 3.2, "fp8": 3.5}  # instructions per element, at head_dim 128 under Triton 3.6
 

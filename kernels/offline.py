@@ -12,9 +12,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
-from kvquant import PagedQuantCache, backends
-from kvquant.kernels import launch
-from kvquant.kernels.settings import A100, H100, Card
+from kvquant import PagedQuantCache
+from kvquant.format.cards import A100, H100, Card
+from kvquant.kernels import backends
+from kvquant.kernels.triton import launch
 
 CARDS = {80: A100, 86: Card(82, 102_400), 89: Card(128, 102_400), 90: H100}
 RESERVED_SHARED = 1024  # bytes that the driver keeps for each program

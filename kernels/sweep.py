@@ -1,4 +1,4 @@
-"""Time the alternatives to the constants in kvquant/kernels/settings.py on a GPU: python kernels/sweep.py
+"""Time the alternatives to the constants in kvquant/kernels/triton/settings.py on a GPU: python kernels/sweep.py
 
 Each setting is varied alone, on the shapes where it matters. The benchmarks' held-out shapes are not among them.
 """
@@ -21,8 +21,8 @@ import torch
 from decode import OURS, time_candidate
 from report import card_name
 
-from kvquant import sizing
-from kvquant.kernels import launch, settings
+from kvquant.format import sizes
+from kvquant.kernels.triton import launch, settings
 
 DECODE = [
     grid.QUICK[0],
@@ -50,12 +50,12 @@ SWEEPS: list[tuple[list[grid.Case], list[dict[str, Any]]]] = [
 @contextmanager
 def overridden(changes: dict[str, Any]) -> Iterator[None]:
     """`workers` multiplies their number. The other names are those of `Settings`, and `merge_heads`."""
-    chosen, merge_heads, workers = settings.launch_settings, settings.merge_heads, sizing.workers_for
+    chosen, merge_heads, workers = settings.launch_settings, settings.merge_heads, sizes.workers_for
     fields = {name: value for name, value in changes.items() if name in settings.Settings._fields}
     with (
         mock.patch.object(settings, "launch_settings", lambda *args: chosen(*args)._replace(**fields)),
         mock.patch.object(settings, "merge_heads", lambda *args: changes.get("merge_heads") or merge_heads(*args)),
-        mock.patch.object(sizing, "workers_for", lambda *args: max(1, int(workers(*args) * changes.get("workers", 1)))),
+        mock.patch.object(sizes, "workers_for", lambda *args: max(1, int(workers(*args) * changes.get("workers", 1)))),
     ):
         launch.spec_for.cache_clear()
         yield

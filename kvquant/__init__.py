@@ -5,16 +5,16 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from kvquant.errors import OutOfPagesError, OutOfSequencesError, StepError
-from kvquant.sizing import dense_bytes
+from kvquant.format.errors import OutOfPagesError, OutOfSequencesError, StepError
+from kvquant.format.sizes import dense_bytes
 
 if TYPE_CHECKING:
-    from kvquant.cache import PagedQuantCache
-    from kvquant.estimation import Estimate, estimate
-    from kvquant.layer import Layer
-    from kvquant.memory import MemoryReport
+    from kvquant.cache.layer import Layer
+    from kvquant.cache.memory import MemoryReport
+    from kvquant.cache.paged import PagedQuantCache
+    from kvquant.cache.saved import SavedSequence
     from kvquant.ops import merge_attention
-    from kvquant.saved import SavedSequence
+    from kvquant.sizing.estimation import Estimate, estimate
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,12 +33,12 @@ __all__ = [
 
 # Importing torch takes seconds, which `kvquant estimate` should not wait for.
 _LAZY = {
-    "Estimate": "estimation",
-    "Layer": "layer",
-    "MemoryReport": "memory",
-    "PagedQuantCache": "cache",
-    "SavedSequence": "saved",
-    "estimate": "estimation",
+    "Estimate": "sizing.estimation",
+    "Layer": "cache.layer",
+    "MemoryReport": "cache.memory",
+    "PagedQuantCache": "cache.paged",
+    "SavedSequence": "cache.saved",
+    "estimate": "sizing.estimation",
     "merge_attention": "ops",
 }
 

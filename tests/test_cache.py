@@ -5,7 +5,8 @@ import pytest
 import torch
 from harness import DEVICE, add, checked_step, contents, make_cache, qkv, run_python, same, snapshot, step, store
 
-from kvquant import OutOfPagesError, OutOfSequencesError, PagedQuantCache, StepError, transfer
+from kvquant import OutOfPagesError, OutOfSequencesError, PagedQuantCache, StepError
+from kvquant.cache import transfer
 
 SHAPE = {"num_layers": 2, "num_kv_heads": 2, "head_dim": 64, "max_tokens": 256, "device": DEVICE}
 
@@ -203,7 +204,7 @@ def test_importing_needs_no_triton_and_leaves_cuda_alone():
     script = """
 import sys
 sys.modules["triton"] = None
-import kvquant, kvquant.allocator
+import kvquant, kvquant.cache.allocator
 assert "torch" not in sys.modules
 import torch
 cache = kvquant.PagedQuantCache(1, 1, 32, max_tokens=64, device="cpu")

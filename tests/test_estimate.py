@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from kvquant import PagedQuantCache, estimate
-from kvquant.architecture import Architecture, Attention
-from kvquant.config_rules import read_architecture
-from kvquant.configs import count_parameters, load_config
-from kvquant.deployment import DENSE, Deployment, parse_gpu
-from kvquant.units import parse_count
+from kvquant.format.units import parse_count
+from kvquant.sizing.architecture import Architecture, Attention
+from kvquant.sizing.config_rules import read_architecture
+from kvquant.sizing.configs import count_parameters, load_config
+from kvquant.sizing.deployment import DENSE, Deployment, parse_gpu
 
 
 def config(kind, layers, heads, kv_heads, hidden, **more):

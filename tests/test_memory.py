@@ -5,7 +5,7 @@ import torch
 from harness import add, make_cache, qkv
 
 from kvquant import PagedQuantCache, dense_bytes
-from kvquant.kernels import settings
+from kvquant.format import cards
 
 
 def test_the_dense_formula():
@@ -34,7 +34,7 @@ def test_32k_tokens_with_everything_counted(fmt, saving, q_heads):
     cache = PagedQuantCache(3, 8, 128, fmt, max_tokens=32_768, device="cpu")
     cache.begin_step({cache.add_sequence(): 32_768})
     report = cache.memory()
-    scratch_on_h100 = 4 * cache._shape.partial_floats(q_heads, settings.H100)
+    scratch_on_h100 = 4 * cache._shape.partial_floats(q_heads, cards.H100)
     assert report.dense_bytes / (report.allocated_bytes + scratch_on_h100) >= saving
 
 

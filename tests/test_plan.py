@@ -4,9 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvquant.kernels import settings
-from kvquant.kernels.layout import Column, Header, record_layout
-from kvquant.plan import Plan
+from kvquant.format import cards
+from kvquant.format.layout import Column, Header, record_layout
+from kvquant.ops.plan import Plan
 
 
 def planned(lengths, counts, workers, window=None):
@@ -25,7 +25,7 @@ def test_the_workers_cover_all_work_with_less_than_a_unit_each_to_spare(sequence
 
 
 def test_one_long_sequence_among_short_ones_is_dealt_like_an_even_batch():
-    workers = settings.decode_workers(record_layout(128, "int4", "int4"), 8, settings.H100)
+    workers = cards.decode_workers(record_layout(128, "int4", "int4"), 8, cards.H100)
     skewed, even = (planned(lengths, [1] * 64, workers)[1] for lengths in ([131_072] + [2048] * 63, [4064] * 64))
     assert skewed <= 1.05 * even
 

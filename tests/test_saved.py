@@ -9,7 +9,8 @@ import torch
 from harness import add, contents, make_cache, qkv, same, snapshot, store
 from safetensors.torch import load_file, save_file
 
-from kvquant import OutOfPagesError, saved
+from kvquant import OutOfPagesError
+from kvquant.cache import saved
 
 SHAPE = {"layers": 2, "heads": 1, "dim": 32, "window": [None, 90]}
 

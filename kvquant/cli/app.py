@@ -10,7 +10,7 @@ import typer
 from kvquant.cli.bench import bench
 from kvquant.cli.estimate import estimate
 from kvquant.cli.quality import quality
-from kvquant.errors import OutOfPagesError
+from kvquant.format.errors import OutOfPagesError
 
 app = typer.Typer(
     help="A paged KV cache at INT8, FP8 or INT4: its bytes, its error and its speed.",

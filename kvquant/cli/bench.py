@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvquant import checks
-from kvquant.architecture import Architecture
 from kvquant.cli.common import (
     COUNT_HELP,
     Device,
@@ -25,8 +23,10 @@ from kvquant.cli.common import (
     show_kl,
     show_table,
 )
-from kvquant.config_rules import read_architecture
-from kvquant.units import show_bytes
+from kvquant.format import checks
+from kvquant.format.units import show_bytes
+from kvquant.sizing.architecture import Architecture
+from kvquant.sizing.config_rules import read_architecture
 
 if TYPE_CHECKING:
     from kvquant.measure.workloads import Problem
@@ -57,7 +57,7 @@ def _model_errors(
 
 def _bytes(architecture: Architecture, format: str, problem: Problem) -> dict[str, Any]:
     """Read off a real cache's tensors. They are on the meta device, so the model's whole cache need not fit."""
-    from kvquant.cache import PagedQuantCache
+    from kvquant.cache.paged import PagedQuantCache
 
     batch, context = len(problem.lengths), problem.lengths[0]
     cache = PagedQuantCache.from_config(
@@ -155,10 +155,10 @@ def bench(
     if synthetic and (model != DEFAULT_MODEL or text):
         raise ValueError("--synthetic uses no model and no text, so it cannot be given with either")
 
-    from kvquant import backends
+    from kvquant.kernels import backends
     from kvquant.measure.timing import device_name
     from kvquant.measure.workloads import Problem
-    from kvquant.storage import check_fits, parse_device
+    from kvquant.ops.storage import check_fits, parse_device
 
     where = parse_device(device)
     on_gpu = where.type == "cuda"

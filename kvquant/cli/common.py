@@ -14,9 +14,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kvquant import checks
-from kvquant.kernels.layout import FORMATS
-from kvquant.units import parse_count
+from kvquant.format import checks
+from kvquant.format.layout import FORMATS
+from kvquant.format.units import parse_count
 
 COUNT_HELP = "k is 1,024 and M is 1,048,576."
 Formats = Annotated[

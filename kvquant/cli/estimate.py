@@ -8,13 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
-from kvquant import checks, configs, estimation
-from kvquant.architecture import Architecture
 from kvquant.cli import plots
 from kvquant.cli.common import COUNT_HELP, Formats, Json, Plot, count_option, parse_formats, say, show_json, show_table
-from kvquant.config_rules import read_architecture
-from kvquant.deployment import DENSE, GPU_MEBIBYTES, Deployment, parse_gpu
-from kvquant.units import parse_count, show_bytes, show_count
+from kvquant.format import checks
+from kvquant.format.units import parse_count, show_bytes, show_count
+from kvquant.sizing import configs, estimation
+from kvquant.sizing.architecture import Architecture
+from kvquant.sizing.config_rules import read_architecture
+from kvquant.sizing.deployment import DENSE, GPU_MEBIBYTES, Deployment, parse_gpu
 
 Shape = Annotated[str | None, typer.Option(metavar="N", help="Part of a shape given instead of MODEL.")]
 

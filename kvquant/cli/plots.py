@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from kvquant.units import show_count
+from kvquant.format.units import show_count
 
 SUFFIXES = (".png", ".svg", ".pdf")
 

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 import typer
 
-from kvquant import checks
 from kvquant.cli import plots
 from kvquant.cli.common import (
     COUNT_HELP,
@@ -24,7 +23,8 @@ from kvquant.cli.common import (
     show_kl,
     show_table,
 )
-from kvquant.units import parse_count
+from kvquant.format import checks
+from kvquant.format.units import parse_count
 
 MIN_TOKENS = 192  # a shorter window reads hardly any quantized page
 
@@ -77,9 +77,9 @@ def quality(
     checks.whole("--trials", trials, 0, 1000)
     plots.check_target(plot)
 
-    from kvquant import backends
+    from kvquant.kernels import backends
     from kvquant.measure import models
-    from kvquant.storage import parse_device
+    from kvquant.ops.storage import parse_device
 
     where, words = parse_device(device), models.read_text(text)
     network, tokenizer = models.load_model(model, where)

@@ -13,10 +13,11 @@ from torch import Tensor
 from transformers import Cache
 from transformers.cache_utils import CacheLayerMixin
 
-from kvquant import checks, inputs
+from kvquant.cache.memory import MemoryReport
+from kvquant.format import checks
 from kvquant.hf.deferred import Deferred
 from kvquant.hf.pool import Pool
-from kvquant.memory import MemoryReport
+from kvquant.ops import inputs
 
 
 class Observer(Protocol):

@@ -10,10 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvquant.cache import PagedQuantCache
-from kvquant.checks import FormatSpec
-from kvquant.errors import OutOfPagesError
-from kvquant.kernels.layout import PAGE, ROLLBACK
+from kvquant.cache.paged import PagedQuantCache
+from kvquant.format.checks import FormatSpec
+from kvquant.format.errors import OutOfPagesError
+from kvquant.format.layout import PAGE, ROLLBACK
 
 GROWTH = 8  # a full pool grows by an eighth, so the copies cost a constant per token
 DRAFT_ROLLBACK = 512  # tokens that a windowed layer keeps behind its window during assisted generation

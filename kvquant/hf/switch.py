@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from kvquant import checks
-from kvquant.checks import FormatSpec
+from kvquant.format import checks
+from kvquant.format.checks import FormatSpec
 from kvquant.hf.attention import attend, dense_attention
 from kvquant.hf.cache import QuantCache, QuantLayer
 from kvquant.hf.masks import deferred_mask

@@ -1,1 +1,1 @@
-"""Triton kernels and their launchers. `layout` and `settings` import neither torch nor Triton."""
+"""One interface, `backends`, over the back ends that read and write pages."""

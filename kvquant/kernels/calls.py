@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from kvquant.kernels.layout import Record
+from kvquant.format.layout import Record
 
 
 class Storage(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvquant.configs import require_transformers
+from kvquant.sizing.configs import require_transformers
 
 MAX_TEXT_BYTES = 64 << 20
 CHARACTERS_PER_TOKEN = 16  # more than any tokenizer packs, so that a huge text need not be tokenized whole

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from kvquant.format.layout import PAGE, ROLLBACK
 from kvquant.hf import QuantCache, make_cache
 from kvquant.hf.attention import dense_attention
-from kvquant.kernels.layout import PAGE, ROLLBACK
 from kvquant.measure.models import logits_of
 
 CONTROL = "unquantized"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from kvquant.kernels.layout import PAGE
+from kvquant.format.layout import PAGE
 
 ROTATED_BYTES = 512 << 20  # ten times an H100's L2, and enough work per replay for the host to stay ahead
 MAX_COPIES = 1024

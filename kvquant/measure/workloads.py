@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from kvquant import checks, ops
-from kvquant.cache import PagedQuantCache
-from kvquant.kernels.layout import PAGE, ROLLBACK
+from kvquant import ops
+from kvquant.cache.paged import PagedQuantCache
+from kvquant.format import checks
+from kvquant.format.layout import PAGE, ROLLBACK
+from kvquant.format.sizes import dense_bytes
 from kvquant.measure.timing import Workload, copies_for
-from kvquant.plan import paged_count
-from kvquant.sizing import dense_bytes
+from kvquant.ops.plan import paged_count
 
 
 @dataclass(frozen=True)

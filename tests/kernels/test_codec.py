@@ -7,8 +7,8 @@ from harness import FORMAT_ERROR, add, checked_step, error, make_cache, page_byt
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvquant.kernels.layout import FORMATS, record_layout
-from kvquant.reference import codec
+from kvquant.format.layout import FORMATS, record_layout
+from kvquant.kernels.reference import codec
 
 
 @pytest.mark.parametrize(("dim", "dtype"), [(128, torch.bfloat16), (80, torch.float32), (32, torch.float16)])

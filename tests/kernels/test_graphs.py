@@ -7,8 +7,9 @@ import torch
 from harness import DEVICE, add, contents, make_cache, peaked, qkv, same, step, store
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from kvquant import StepError, backends, ops
-from kvquant.kernels import launch
+from kvquant import StepError, ops
+from kvquant.kernels import backends
+from kvquant.kernels.triton import launch
 
 
 def capture(run):

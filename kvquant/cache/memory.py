@@ -1,0 +1,106 @@
+"""The byte report: what a cache allocated, what its sequences hold, and what they would take dense."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass, fields
+
+from kvquant.cache.allocator import Allocator
+from kvquant.cache.layer import Layer
+from kvquant.format.layout import PAGE
+from kvquant.format.sizes import CacheShape
+from kvquant.format.units import show_bytes
+
+_LABELS = {
+    "codes": "codes of full pages",
+    "scales": "scales of full pages",
+    "slack": "open pages (slack)",
+    "free": "free pages",
+    "recent": "recent tokens",
+    "tables": "page tables",
+    "scratch": "scratch",
+}
+
+
+@dataclass(frozen=True)
+class MemoryReport:
+    """`parts` add up to `allocated_bytes`. A shared page counts once, and its tokens once per sequence."""
+
+    allocated_bytes: int = 0
+    used_bytes: int = 0  # live sequences' pages, recent tokens and rows of the page tables
+    dense_bytes: int = 0  # the formula for their tokens at 16 bits
+    windowed_dense_bytes: int = 0  # the same without the tokens behind a layer's window
+    codes_bytes: int = 0
+    scales_bytes: int = 0
+    slack_bytes: int = 0  # pages reserved for tokens that so far are only among the recent ones
+    free_bytes: int = 0
+    recent_bytes: int = 0
+    tables_bytes: int = 0
+    scratch_bytes: int = 0
+
+    @property
+    def parts(self) -> dict[str, int]:
+        return {name: getattr(self, f"{name}_bytes") for name in _LABELS}
+
+    @property
+    def bits_per_element(self) -> float:
+        """All that the sequences hold, over the keys and values that attention can see. 0 if there are none."""
+        return 16 * self.used_bytes / self.windowed_dense_bytes if self.windowed_dense_bytes else 0.0
+
+    @property
+    def saving(self) -> float:
+        """The formula over what the sequences hold. Below 1, they cost more than dense."""
+        return self.dense_bytes / self.used_bytes if self.used_bytes else 0.0
+
+    def __add__(self, other: MemoryReport) -> MemoryReport:
+        return MemoryReport(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+    def __str__(self) -> str:
+        rows = [(_LABELS[name], size) for name, size in self.parts.items()]
+        rows += [("allocated", self.allocated_bytes), ("used by sequences", self.used_bytes)]
+        rows += [("dense formula, 16 bits", self.dense_bytes)]
+        if self.windowed_dense_bytes != self.dense_bytes:
+            rows += [("dense within the windows", self.windowed_dense_bytes)]
+        lines = [f"{label:<26}{show_bytes(size):>12}{size:>18,} B" for label, size in rows]
+        lines.insert(len(_LABELS), "-" * len(lines[0]))
+        if self.dense_bytes:
+            lines.append(f"{self.bits_per_element:.2f} bits per element")
+            lines.append(f"used: {_compare(self.dense_bytes, self.used_bytes)}")
+            lines.append(f"allocated: {_compare(self.dense_bytes, self.allocated_bytes)}")
+        return "\n".join(lines)
+
+
+def _compare(dense: int, size: int) -> str:
+    return f"{dense / size:.2f}x smaller than dense" if size <= dense else f"{size / dense:.2f}x larger than dense"
+
+
+def report(layers: Iterable[Layer], allocator: Allocator, shape: CacheShape, scratch_bytes: int) -> MemoryReport:
+    sequences = allocator.sequences.values()
+    pages_of = {}
+    for i, pool in enumerate(allocator.pools):
+        full = {page for s in sequences for page in s.lists[i].ids[: s.length // PAGE - s.lists[i].first]}
+        visible = sum(min(s.length, pool.window or s.length) for s in sequences)
+        pages_of[pool.window] = len(full), len(pool.references) - len(pool.free) - len(full), visible
+    tokens = sum(sequence.length for sequence in sequences)
+
+    total = dict.fromkeys((field.name for field in fields(MemoryReport)), 0)
+    tables = {}
+    for layer, layer_shape in zip(layers, shape.layers, strict=True):
+        pages, recent, table, record = layer.storage
+        full_pages, open_pages, visible = pages_of[layer.window]
+        page_bytes, code_bytes = pages.nbytes // len(pages), pages.shape[1] * record.code_bytes
+        total["codes_bytes"] += full_pages * code_bytes
+        total["scales_bytes"] += full_pages * (page_bytes - code_bytes)
+        total["slack_bytes"] += open_pages * page_bytes
+        total["free_bytes"] += pages.nbytes - (full_pages + open_pages) * page_bytes
+        total["recent_bytes"] += recent.nbytes
+        total["used_bytes"] += (full_pages + open_pages) * page_bytes + len(sequences) * recent.nbytes // len(recent)
+        total["allocated_bytes"] += pages.nbytes + recent.nbytes
+        total["dense_bytes"] += layer_shape.dense_bytes(tokens)
+        total["windowed_dense_bytes"] += layer_shape.dense_bytes(visible)
+        tables[layer.window] = table, layer.plan.tensor
+    total["tables_bytes"] = sum(table.nbytes for table, _ in tables.values())
+    total["scratch_bytes"] = scratch_bytes + sum(plan.nbytes for _, plan in tables.values())
+    total["used_bytes"] += sum(len(sequences) * table.nbytes // len(table) for table, _ in tables.values())
+    total["allocated_bytes"] += total["tables_bytes"] + total["scratch_bytes"]
+    return MemoryReport(**total)

@@ -1,0 +1,148 @@
+"""A sequence outside any cache, in host memory or in a safetensors file. docs/format.md has the layout."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+import zlib
+from collections.abc import Callable
+from collections.abc import Sequence as Many
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from kvquant.format import checks
+from kvquant.format.layout import PAGE, RING
+from kvquant.format.sizes import CacheShape, pages_for
+
+VERSION_KEY = "kvquant_format_version"
+VERSION = "1"
+MAX_LAYOUT_BYTES = 1 << 16
+
+FilePath = str | os.PathLike[str]
+
+
+def describe(shape: CacheShape, dtype: torch.dtype) -> dict[str, Any]:
+    """What two caches must agree on to exchange sequences."""
+    layers = shape.layers
+    return {
+        "num_layers": len(layers),
+        "num_kv_heads": layers[0].kv_heads,
+        "head_dim": layers[0].record.head_dim,
+        "dtype": str(dtype).removeprefix("torch."),
+        "format": [layer.record.name for layer in layers],
+        "window": [layer.window for layer in layers],
+    }
+
+
+@dataclass(frozen=True, repr=False)
+class SavedSequence:
+    """What `offload` returns and `restore` takes. It can be restored any number of times."""
+
+    layout: dict[str, Any]
+    length: int
+    floor: int
+    pages: Many[Tensor]  # per layer, the full pages that it keeps, ending at page length // PAGE
+    recent: Many[Tensor]  # per layer, the ring with unused slots zeroed
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in (*self.pages, *self.recent))
+
+    def __repr__(self) -> str:
+        return f"SavedSequence(length={self.length}, nbytes={self.nbytes})"
+
+    def first_pages(self, shape: CacheShape, dtype: torch.dtype, name: str) -> list[int]:
+        """Each pool's first page. Raises unless a cache of this shape could have made the sequence."""
+        for key, expected in describe(shape, dtype).items():
+            if self.layout.get(key) != expected:
+                raise ValueError(f"{name} must be for a cache with {key} {expected}, got {self.layout.get(key)}")
+        sound = max(0, pages_for(self.length - RING)) <= self.floor <= self.length // PAGE
+        firsts: dict[int | None, int] = {}
+        for layer, pages, recent in zip(shape.layers, self.pages, self.recent, strict=True):
+            sound &= (pages.dtype, pages.shape[1:]) == (torch.uint8, (layer.kv_heads, layer.record.size))
+            sound &= (recent.dtype, recent.shape) == (dtype, layer.ring_shape(1)[1:])
+            if sound:
+                first = firsts.setdefault(layer.window, self.length // PAGE - len(pages))
+                latest = max(0, self.length - (layer.window or self.length)) // PAGE
+                sound = first == self.length // PAGE - len(pages) and 0 <= first <= latest
+        if not sound:
+            raise ValueError(f"{name} is damaged: its tensors do not fit its length of {self.length} tokens")
+        return [firsts[window] for window in shape.windows]
+
+
+def _as_tensor(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def _checksum(tensors: dict[str, Tensor]) -> int:
+    total = 0
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, total)
+    return total
+
+
+def write(saved: SavedSequence, path: FilePath) -> None:
+    """The file appears whole or not at all."""
+    tensors = {
+        "layout": _as_tensor(json.dumps(saved.layout).encode()),
+        "state": torch.tensor([saved.length, saved.floor], device="cpu"),
+        **{f"pages.{i}": x for i, x in enumerate(saved.pages)},
+        **{f"recent.{i}": x for i, x in enumerate(saved.recent)},
+    }
+    tensors["checksum"] = torch.tensor([_checksum(tensors)], device="cpu")
+    target = Path(path).resolve()
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        temporary.touch(exist_ok=False)
+        save_file(tensors, temporary, metadata={VERSION_KEY: VERSION})
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, os.fspath(path)) from error
+    except SafetensorError as error:
+        raise OSError(f"could not write {os.fspath(path)!r}: {error}") from error
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _open(path: FilePath, name: str) -> dict[str, Tensor]:
+    Path(path).open("rb").close()  # a missing or unreadable file gets Python's own error
+    try:
+        with safe_open(os.fspath(path), "pt") as file:
+            version = (file.metadata() or {}).get(VERSION_KEY)
+            if version is None:
+                raise ValueError(f"{name} must be a sequence saved by kvquant, got another safetensors file")
+            if version != VERSION:
+                raise ValueError(f"{name} must have format version {VERSION}, got {version!r}: upgrade kvquant")
+            return {key: file.get_tensor(key) for key in file.keys()[: 2 * checks.MAX_LAYERS + 3]}
+    except (SafetensorError, RuntimeError) as error:
+        raise ValueError(f"{name} must be a safetensors file, got a truncated or other file ({error})") from None
+
+
+def read(path: FilePath, check: Callable[[SavedSequence], object]) -> SavedSequence:
+    """The tensors map the file. `check` may refuse the sequence before any of its pages is read."""
+    name = repr(os.fspath(path))
+    tensors = _open(path, name)
+    try:
+        checksum = int(tensors.pop("checksum"))
+        layout = json.loads(tensors["layout"][:MAX_LAYOUT_BYTES].numpy().tobytes())
+        length, floor = (checks.whole("state", x, 0) for x in tensors["state"][:3].tolist())
+        layers = range(checks.whole("num_layers", layout["num_layers"], 1, checks.MAX_LAYERS))
+        pages, recent = ([tensors[f"{kind}.{i}"] for i in layers] for kind in ("pages", "recent"))
+    except KeyError as error:
+        raise ValueError(f"{name} is damaged: it lacks {error}") from None
+    except (ValueError, TypeError, IndexError, RuntimeError) as error:
+        raise ValueError(f"{name} is damaged: {error}") from None
+    sequence = SavedSequence(layout, length, floor, pages, recent)
+    check(sequence)
+    if checksum != _checksum(tensors):
+        raise ValueError(f"{name} is damaged: its checksum does not match")
+    return sequence

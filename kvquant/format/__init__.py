@@ -1,0 +1,1 @@
+"""What a page and a plan are: formats, records, sizes and limits. Nothing here imports torch."""

@@ -1,0 +1,125 @@
+"""The sizes of everything that a cache allocates. The cache and the estimator both read them here."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from kvquant.format import cards, checks
+from kvquant.format.layout import PAGE, PLAN_WIDTH, RING, ROLLBACK, UNIT_TOKENS, Record, partial_width, plan_rows
+
+
+def dense_bytes(
+    num_layers: int, num_kv_heads: int, head_dim: int, tokens: int, batch: int = 1, bytes_per_element: float = 2
+) -> int:
+    """The dense formula: 2 x layers x KV heads x head_dim x tokens x batch x bytes."""
+    elements = 2 * checks.whole("num_layers", num_layers) * checks.whole("num_kv_heads", num_kv_heads)
+    elements *= checks.whole("head_dim", head_dim) * checks.whole("tokens", tokens, 0) * checks.whole("batch", batch, 0)
+    numerator, denominator = checks.positive("bytes_per_element", bytes_per_element).as_integer_ratio()
+    return -(-elements * numerator // denominator)
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+class LayerShape(NamedTuple):
+    kv_heads: int
+    record: Record
+    window: int | None
+
+    @property
+    def page_bytes(self) -> int:
+        return self.kv_heads * self.record.size
+
+    def ring_shape(self, slots: int) -> tuple[int, ...]:
+        return slots, self.kv_heads, 2, RING, self.record.head_dim
+
+    def dense_bytes(self, tokens: int) -> int:
+        return 4 * self.kv_heads * self.record.head_dim * tokens
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    """Layers with the same window share a pool of page numbers, a page table and a plan."""
+
+    layers: tuple[LayerShape, ...]
+    max_tokens: int
+    max_seqs: int
+    max_context: int | None
+    element_bytes: int
+    max_rollback: int = ROLLBACK
+
+    @property
+    def windows(self) -> list[int | None]:
+        return list(dict.fromkeys(layer.window for layer in self.layers))
+
+    @property
+    def context_limit(self) -> int:
+        return self.max_context or min(self.pool_pages(None) * PAGE, checks.MAX_CONTEXT)
+
+    @property
+    def table_width(self) -> int:
+        return pages_for(self.context_limit)
+
+    def pool_pages(self, window: int | None) -> int:
+        """Enough for `max_tokens` however they divide: every sequence may end in a page that is nearly empty."""
+        pages = pages_for(self.max_tokens) + self.max_seqs - 1
+        return pages if window is None else min(pages, self.max_seqs * (pages_for(window + self.max_rollback - 1) + 1))
+
+    def first_kept_page(self, length: int, window: int | None) -> int:
+        """Earlier pages are out of reach, even after a rollback."""
+        return 0 if window is None else max(0, length - window - self.max_rollback) // PAGE
+
+    def ring_bytes(self) -> int:
+        """One sequence's recent tokens, in all layers."""
+        return sum(layer.dense_bytes(RING) for layer in self.layers) * self.element_bytes // 2
+
+    def table_row_bytes(self) -> int:
+        return 4 * self.table_width * len(self.windows)
+
+    def storage_bytes(self) -> int:
+        """Pages, recent tokens and page tables: all but the scratch."""
+        pages = sum(self.pool_pages(layer.window) * layer.page_bytes for layer in self.layers)
+        return pages + self.max_seqs * (self.ring_bytes() + self.table_row_bytes())
+
+    def sequence_bytes(self, length: int) -> int:
+        """What one sequence holds if it shares nothing."""
+        pages = sum((pages_for(length) - self.first_kept_page(length, x.window)) * x.page_bytes for x in self.layers)
+        return pages + self.ring_bytes() + self.table_row_bytes()
+
+    def workers(self, window: int | None, card: cards.Card) -> int:
+        widest = max((layer for layer in self.layers if layer.window == window), key=lambda layer: layer.record.size)
+        return workers_for(widest.record, widest.kv_heads, self.pool_pages(window), self.max_seqs, card)
+
+    def partial_floats(self, q_heads: int, card: cards.Card) -> int:
+        """The scratch that a one-token step's splits need."""
+        parts = max(self.workers(window, card) for window in self.windows) + self.max_seqs
+        return parts * q_heads * max(partial_width(layer.record.head_dim) for layer in self.layers)
+
+    def plan_bytes(self) -> int:
+        return 4 * PLAN_WIDTH * plan_rows(self.max_seqs) * len(self.windows)
+
+    def check_limits(self) -> None:
+        if self.max_seqs * self.table_width > checks.MAX_TABLE_ENTRIES:
+            raise ValueError(
+                f"the page table may have {checks.MAX_TABLE_ENTRIES:,} entries, but {self.max_seqs} sequences of"
+                f" {self.context_limit:,} tokens need {self.max_seqs * self.table_width:,}: pass a lower max_context"
+            )
+
+    def fitted(self, max_bytes: int, cost: Callable[[CacheShape], int]) -> CacheShape:
+        """This shape with the most tokens whose `cost` is within `max_bytes`."""
+        choices = range(PAGE, checks.MAX_TOKENS + 1, PAGE)
+        fits = bisect_right(choices, max_bytes, key=lambda tokens: cost(replace(self, max_tokens=tokens)))
+        if not fits:
+            least = cost(replace(self, max_tokens=PAGE))
+            raise ValueError(f"max_bytes must be at least {least:,} for max_seqs={self.max_seqs}, got {max_bytes}")
+        return replace(self, max_tokens=choices[fits - 1])
+
+
+def workers_for(record: Record, kv_heads: int, pages: int, max_seqs: int, card: cards.Card) -> int:
+    """Decode workers for a pool. Each costs scratch, so a small pool gets no more than it can use."""
+    units = pages + max_seqs * (RING // UNIT_TOKENS)
+    return min(cards.decode_workers(record, kv_heads, card), units, max(96, pages // 6))

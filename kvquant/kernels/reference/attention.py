@@ -1,0 +1,101 @@
+"""Attention over a layer's pages, its ring and a step's own tokens, by online softmax in fp32."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from kvquant.format.layout import PAGE
+from kvquant.kernels import prompt
+from kvquant.kernels.calls import Options, Schedule, Storage
+from kvquant.kernels.reference.tokens import Task, exact_tokens, read_pages, read_plan, write
+
+EXACT_TOKENS = 1024  # unquantized keys scored at once
+SCORES = 1 << 20  # scores held at once
+
+
+def _key_blocks(storage: Storage, task: Task, k: Tensor, v: Tensor, end: int) -> Iterator[tuple[Tensor, Tensor, int]]:
+    yield from read_pages(storage, task.slot, task.first_page, task.paged)
+    for start in range(task.paged * PAGE, end, EXACT_TOKENS):
+        yield *exact_tokens(storage, task, k, v, start, min(start + EXACT_TOKENS, end)), start
+
+
+def _scores(q: Tensor, k: Tensor, positions: range | list[int], start: int, options: Options) -> Tensor:
+    """[KV heads, queries, group, keys] in the units of q.k, for keys from position `start`."""
+    score = (q.flatten(1, 2) @ k.mT).unflatten(1, q.shape[1:3])
+    score.add_(score, alpha=0)  # 0 * inf is NaN: an infinite key must show, not vanish as a weight of zero
+    if options.softcap is not None:
+        cap = options.softcap / options.scale
+        score.div_(cap).tanh_().mul_(cap)
+    end = start + k.shape[1]
+    if end - 1 <= positions[0] and options.window is None and options.slopes is None:
+        return score
+    distance = torch.tensor(positions, device=q.device)[:, None, None] - torch.arange(start, end, device=q.device)
+    if options.slopes is not None:
+        score -= options.slopes.float().view(len(q), 1, -1, 1) / options.scale * distance
+    hidden = distance < 0 if options.window is None else (distance < 0) | (distance >= options.window)
+    return score.masked_fill_(hidden, -torch.inf)
+
+
+def _attend_sequence(
+    q: Tensor, blocks: Iterator[tuple[Tensor, Tensor, int]], positions: range | list[int], options: Options
+) -> tuple[Tensor, Tensor]:
+    """The output and log-sum-exp for q [KV heads, queries, group, head_dim]."""
+    peak = q.new_full((*q.shape[:3], 1), torch.finfo(torch.float32).min)
+    total, acc = torch.zeros_like(peak), torch.zeros_like(q)
+    if options.sinks is not None:
+        peak = torch.maximum(peak, sink := options.sinks.float().view(len(q), 1, -1, 1) / options.scale)
+        total = ((sink - peak) * options.scale).exp()
+    for k, v, start in blocks:
+        tile = max(16, SCORES // (k.shape[1] * q.shape[0] * q.shape[2]))
+        for first in range(0, len(positions), tile):
+            some = slice(first, first + tile)
+            behind = options.window is not None and positions[first] - options.window >= start + k.shape[1] - 1
+            if behind or positions[some][-1] < start:
+                continue
+            score = _scores(q[:, some], k, positions[some], start, options)
+            new_peak = torch.maximum(peak[:, some], score.amax(-1, keepdim=True))
+            alpha = ((peak[:, some] - new_peak) * options.scale).exp_()
+            weight = score.sub_(new_peak).mul_(options.scale).exp_()
+            total[:, some].mul_(alpha).add_(weight.sum(-1, keepdim=True))
+            acc[:, some].mul_(alpha).add_((weight.flatten(1, 2) @ v).unflatten(1, weight.shape[1:3]))
+            peak[:, some] = new_peak
+    total = total + (acc * 0).sum(-1, keepdim=True)  # any non-finite number makes its row NaN
+    empty = total == 0
+    return (acc / total).masked_fill_(empty, 0), (peak * options.scale + total.log()).masked_fill_(empty, -torch.inf)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    storage: Storage,
+    schedule: Schedule,
+    options: Options,
+    out: Tensor,
+    lse: Tensor | None,
+    scratch: Tensor | None,
+) -> None:
+    """Attend into `out` and `lse`, then store k and v."""
+    tasks, append = read_plan(schedule.plan, len(q))
+    out.zero_()
+    if lse is not None:
+        lse.fill_(-torch.inf)
+    with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+        for task in tasks:
+            rows = slice(task.row, task.row + task.tokens)
+            if append and task.length == 0 and prompt.can_attend(q, task.tokens, options, lse):
+                prompt.attend(q[rows], k[rows], v[rows], out[rows], 1, options.scale)
+                continue
+            positions = range(task.length, task.length + task.tokens) if append else [task.length - 1] * task.tokens
+            grouped = q[rows].float().unflatten(1, (storage.pages.shape[1], -1)).transpose(0, 1).contiguous()
+            blocks = _key_blocks(storage, task, k, v, positions[-1] + 1)
+            result, log_sum = _attend_sequence(grouped, blocks, positions, options)
+            out[rows] = result.transpose(0, 1).flatten(1, 2)
+            if lse is not None:
+                lse[rows] = log_sum.transpose(0, 1).flatten(1)
+        # Writes follow all reads: a window's dropped page may be another sequence's new one.
+        for task in tasks if append else ():
+            write(k, v, storage, task)

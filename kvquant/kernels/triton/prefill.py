@@ -1,0 +1,132 @@
+"""Attention for prompts and chunks, over packed pages and exact tokens, without scratch.
+
+A program has many queries, so it widens each page once, on chip, rather than folding the scales
+into every query as decode does.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from kvquant.kernels.calls import Options
+from kvquant.kernels.triton.arguments import PAGE, SHORT_STEP, Layer, Outputs, Step, Strided
+from kvquant.kernels.triton.codec import (
+    code_scale,
+    key_channels,
+    load_key_codes,
+    load_key_scales,
+    load_value_codes,
+    load_value_scales,
+    rotate,
+    rotate_fast,
+    rotation_matrix,
+)
+from kvquant.kernels.triton.numerics import multiply_add, nan_unless, power_of_two, split_fp16
+from kvquant.kernels.triton.softmax import (
+    Queries,
+    Softmax,
+    accumulate,
+    apply_options,
+    attend_exact,
+    empty_softmax,
+    load_queries,
+    normalize_queries,
+    queries_of,
+    store_outputs,
+)
+from kvquant.kernels.triton.tasks import Task, find_tile, load_page_id, record_ptr
+
+
+@triton.jit
+def _normalized(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A power of two, and fp16 x over it, below 2."""
+    unit, inverse = power_of_two(tl.max(x.to(tl.float32), 0))
+    return unit, (x.to(tl.float32) * inverse).to(tl.float16)
+
+
+@triton.jit
+def _whole_codes(unpacked: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """unpacked * scale in fp16, exactly. It takes two factors, because fp16 cannot hold 2^24."""
+    return unpacked * 2.0**10 * (scale * 2.0**-10).to(tl.float16)
+
+
+@triton.jit
+def _page_scores(
+    ptr: tl.tensor, q: tl.tensor, q_low: tl.tensor, matrix: tl.tensor, FP32: tl.constexpr, SPEC: tl.constexpr
+) -> tl.tensor:
+    """[queries, tokens]. The zeros stay out of the fp16 keys, where an offset of hundreds would drown them."""
+    RECORD: tl.constexpr = SPEC.record
+    zero, gain, step = load_key_scales(ptr, SPEC.settings.prefill_warps, RECORD)
+    step_unit, step = _normalized(step)
+    gain_unit, gain = _normalized(gain)
+    code = _whole_codes(load_key_codes(ptr, RECORD), code_scale(False, RECORD)[:, None]) - RECORD.keys.mid
+    # Real queries are large in a few channels. One fp16 key would miss a sink's score by several times the limit.
+    k, k_low = split_fp16(rotate_fast(code * step[None, :], matrix) * gain.to(tl.float32)[None, :])
+
+    zeros = tl.broadcast_to(zero[:, None], (RECORD.width, 16))
+    offset, score = tl.dot(q, zeros), tl.dot(q, tl.trans(k), tl.dot(q, tl.trans(k_low)))
+    if FP32:
+        offset, score = tl.dot(q_low, zeros, offset), tl.dot(q_low, tl.trans(k), score)
+    return tl.fma(score, step_unit * gain_unit, tl.max(offset, 1)[:, None])
+
+
+@triton.jit
+def _page_values(ptr: tl.tensor, RECORD: tl.constexpr) -> tl.tensor:
+    """fp16 [tokens, channels], still rotated."""
+    zero, step = load_value_scales(ptr, RECORD)
+    code = _whole_codes(load_value_codes(ptr, RECORD), code_scale(True, RECORD)[None, :])
+    return tl.trans(multiply_add(code, step[None, :], zero[None, :]))
+
+
+@triton.jit
+def _attend_pages(
+    step: Step, options: Options, task: Task, head: tl.tensor, queries: Queries, SPEC: tl.constexpr
+) -> Softmax:
+    RECORD: tl.constexpr = SPEC.record
+    q_unit, q, q_low = normalize_queries(load_queries(step, queries, key_channels(RECORD), RECORD.head_dim))
+    matrix = rotation_matrix()
+    first = task.first_page
+    if options.window is not None:
+        first = tl.maximum(first, (tl.min(queries.position) - options.window + 1) // PAGE)
+
+    state = empty_softmax(SPEC.settings.prefill_columns, RECORD.width, 1)
+    sound = True
+    ahead = load_page_id(step, task, first, first < task.paged)
+    for index in tl.range(first, task.paged, num_stages=SPEC.settings.prefill_stages):
+        ptr, valid = record_ptr(step, ahead, head, SPEC)
+        ahead = load_page_id(step, task, index + 1, index + 1 < task.paged)
+        sound &= valid
+        score = _page_scores(ptr, q, q_low, matrix, step.q.ptr.dtype.element_ty.is_fp32(), SPEC) * q_unit[:, None]
+        score = apply_options(score, tl.arange(0, PAGE) + index * PAGE, queries, options, 1)
+        state = accumulate(state, score, _page_values(ptr, RECORD), options, 1)
+    return Softmax(state.peak, nan_unless(sound, state.total), rotate(state.acc))
+
+
+@triton.jit(do_not_specialize=["rows", "num_pages", "table_width"])
+def prefill(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    layer: Layer,
+    attention: Options,
+    outputs: Outputs,
+    rows: tl.tensor,
+    num_pages: tl.tensor,
+    table_width: tl.tensor,
+    SPEC: tl.constexpr,
+) -> None:
+    """Grid: (query tiles, KV heads). The last tiles see the most tokens, so they go first."""
+    step = Step(q, k, v, layer, rows, num_pages, table_width)
+    COLUMNS: tl.constexpr = SPEC.settings.prefill_columns
+    program, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
+    task, tile = find_tile(layer.plan_ptr, program, rows, SPEC.group, COLUMNS)
+    if (task.count > SHORT_STEP) & (tile * COLUMNS < task.count * SPEC.group):
+        queries = queries_of(task, head, tile * COLUMNS + tl.arange(0, COLUMNS), task.count, SPEC.group)
+        state = empty_softmax(COLUMNS, SPEC.record.width, 1)
+        if task.first_page < task.paged:
+            state = _attend_pages(step, attention, task, head, queries, SPEC)
+        end = tl.max(tl.where(queries.live, queries.position + 1, 0))
+        TILE: tl.constexpr = SPEC.settings.prefill_tokens
+        state = attend_exact(state, step, attention, task, head, queries, task.paged * PAGE, end, TILE, 1, SPEC)
+        store_outputs(outputs, state, queries, attention, SPEC)

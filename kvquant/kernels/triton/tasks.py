@@ -1,0 +1,145 @@
+"""Reading a step's plan, and finding a task's tokens and pages."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from kvquant.format.layout import PLAN_WIDTH, Column, Header
+from kvquant.kernels.triton.arguments import RING, Step, Strided
+
+WIDTH = tl.constexpr(PLAN_WIDTH)
+TASKS, TOKENS, SHARE, APPEND = (tl.constexpr(int(column)) for column in Header)
+SLOT, LENGTH, COUNT, OFFSET, ROW, FIRST_PAGE, PAGED, UNIT = (tl.constexpr(int(column)) for column in Column)
+
+
+class Task(NamedTuple):
+    """A row of the plan; `layout.Column` describes the fields."""
+
+    slot: Any
+    length: Any
+    count: Any
+    offset: Any
+    row: Any
+    first_page: Any
+    paged: Any
+    first_unit: Any
+    end_unit: Any
+    append: Any
+
+
+@triton.jit
+def load_task(plan_ptr: tl.tensor, index: tl.tensor, rows: tl.tensor) -> Task:
+    """A sequence that q has too few `rows` for gets a count of 0, so nothing reads past the inputs."""
+    ptr = plan_ptr + (index + 1) * WIDTH
+    count, offset, row = tl.load(ptr + COUNT), tl.load(ptr + OFFSET), tl.load(ptr + ROW)
+    return Task(
+        tl.load(ptr + SLOT),
+        tl.load(ptr + LENGTH),
+        tl.where(row - offset + count <= rows, count, 0),
+        offset,
+        row,
+        tl.load(ptr + FIRST_PAGE),
+        tl.load(ptr + PAGED),
+        tl.load(ptr + UNIT),
+        tl.load(ptr + WIDTH + UNIT),
+        tl.load(plan_ptr + APPEND),
+    )
+
+
+@triton.jit
+def _first_program(row: tl.tensor, index: tl.tensor, PER_ROW: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Task `index` starts here, which leaves each task enough programs for its last, partial tile."""
+    return (row.to(tl.int64) * PER_ROW // TILE).to(tl.int32) + index
+
+
+@triton.jit
+def find_task(plan_ptr: tl.tensor, target: tl.tensor, PER_ROW: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """The last task that starts at or before `target`: a unit of decode work, or a program if TILE is given.
+
+    The search is 32-ary, so that a thousand tasks cost two loads.
+    """
+    low, high = 0, tl.load(plan_ptr + TASKS)
+    while high - low > 1:
+        stride = tl.cdiv(high - low, 32)
+        index = low + tl.arange(0, 32) * stride
+        ptr = plan_ptr + (index + 1) * WIDTH
+        if TILE is None:
+            start = tl.load(ptr + UNIT, mask=index < high, other=0)
+        else:
+            start = _first_program(tl.load(ptr + ROW, mask=index < high, other=0), index, PER_ROW, TILE)
+        low = tl.max(tl.where((index < high) & (start <= target), index, low))
+        high = tl.minimum(low + stride, high)
+    return low
+
+
+@triton.jit
+def find_tile(
+    plan_ptr: tl.tensor, program: tl.tensor, rows: tl.tensor, PER_ROW: tl.constexpr, TILE: tl.constexpr
+) -> tuple[Task, tl.tensor]:
+    """A program's task and its tile of that task, where each row of q brings PER_ROW items and a tile takes TILE."""
+    index = find_task(plan_ptr, program, PER_ROW, TILE)
+    task = load_task(plan_ptr, index, rows)
+    return task, program - _first_program(task.row, index, PER_ROW, TILE)
+
+
+@triton.jit
+def position_of(task: Task, token: tl.tensor) -> tl.tensor:
+    """Where the task's `token` stands in its sequence. A query that appends nothing stands at the last token."""
+    return task.length - 1 + task.append * (task.offset + token + 1)
+
+
+@triton.jit
+def element_ptr(x: Strided, row: tl.tensor, head: tl.tensor, channel: tl.tensor) -> tl.tensor:
+    offset = row.to(tl.int64) * x.token_stride + head.to(tl.int64) * x.head_stride
+    return x.ptr + offset + channel.to(tl.int64) * x.channel_stride
+
+
+@triton.jit
+def ring_ptr(
+    step: Step, task: Task, head: tl.tensor, position: tl.tensor, VALUES: tl.constexpr, SPEC: tl.constexpr
+) -> tl.tensor:
+    ring = (task.slot.to(tl.int64) * SPEC.kv_heads + head) * 2 + VALUES
+    return step.layer.recent_ptr + (ring * RING + (position & (RING - 1))) * SPEC.record.head_dim
+
+
+@triton.jit
+def input_ptr(
+    step: Step, task: Task, head: tl.tensor, position: tl.tensor, channel: tl.tensor, VALUES: tl.constexpr
+) -> tl.tensor:
+    row = task.row - task.offset + position - task.length
+    return element_ptr(step.v if VALUES else step.k, row, head, channel)
+
+
+@triton.jit
+def load_exact(
+    step: Step,
+    task: Task,
+    head: tl.tensor,
+    position: tl.tensor,
+    channel: tl.tensor,
+    mask: tl.tensor,
+    VALUES: tl.constexpr,
+    SPEC: tl.constexpr,
+) -> tl.tensor:
+    """Unquantized keys or values: from the ring before the step's first position, from its inputs after."""
+    recent = ring_ptr(step, task, head, position, VALUES, SPEC) + channel
+    fresh = input_ptr(step, task, head, position, channel, VALUES)
+    return tl.load(tl.where(position < task.length, recent, fresh), mask=mask, other=0.0)
+
+
+@triton.jit
+def load_page_id(step: Step, task: Task, index: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """The table's entry, or -1 past its end."""
+    ptr = step.layer.table_ptr + task.slot.to(tl.int64) * step.table_width + index
+    return tl.load(ptr, mask=wanted & (index < step.table_width), other=-1)
+
+
+@triton.jit
+def record_ptr(step: Step, page: tl.tensor, head: tl.tensor, SPEC: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A head's record, and whether `page` is in the pool. If it is not, the pointer is still safe to read."""
+    valid = page.to(tl.uint32) < step.num_pages.to(tl.uint32)
+    record = tl.where(valid, page, 0).to(tl.int64) * SPEC.kv_heads + head
+    return step.layer.pages_ptr + record * SPEC.record.size, valid

@@ -1,0 +1,87 @@
+"""Checks of the tensors and options that a layer is called with."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvquant.format import checks
+from kvquant.kernels.calls import Options
+from kvquant.ops.plan import Plan
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def check_dtype(dtype: Any) -> None:
+    if dtype not in DTYPES:
+        raise ValueError(f"dtype must be torch.float16, torch.bfloat16 or torch.float32, got {dtype!r}")
+
+
+def check_tensor(name: str, x: Any, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    if x.dtype not in dtypes:
+        raise ValueError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {x.dtype}")
+    if x.device != device:
+        raise ValueError(f"{name} must be on device {device}, got {x.device}")
+
+
+def check_keys_values(k: Any, v: Any, recent: Tensor, rows: int | None = None) -> None:
+    _, heads, _, _, head_dim = recent.shape
+    dtypes, device = (recent.dtype,), recent.device
+    check_tensor("k", k, dtypes, device)
+    check_tensor("v", v, dtypes, device)
+    expected = (k.shape[0] if rows is None and k.dim() else rows, heads, head_dim)
+    if k.shape != expected or v.shape != expected:
+        name, x = ("k", k) if k.shape != expected else ("v", v)
+        raise ValueError(f"{name} must have shape [tokens, KV heads, head_dim] = {list(expected)}, got {list(x.shape)}")
+
+
+def check_attention(q: Any, k: Any, v: Any, recent: Tensor, q_heads: int | None) -> None:
+    """k and v may both be None, for a step that appends nothing."""
+    _, kv_heads, _, _, head_dim = recent.shape
+    check_tensor("q", q, (recent.dtype,), recent.device)
+    shape = q.shape
+    if len(shape) != 3 or shape[2] != head_dim or shape[1] % kv_heads or not 0 < shape[1] <= checks.MAX_HEADS:
+        raise ValueError(
+            f"q must have shape [tokens, heads, {head_dim}] with heads a multiple of {kv_heads}, at most"
+            f" {checks.MAX_HEADS}, got {list(shape)}"
+        )
+    if q_heads is not None and shape[1] != q_heads:
+        raise ValueError(f"q must have num_q_heads={q_heads} heads, got shape {list(shape)}")
+    if shape[0] * shape[1] > checks.MAX_STEP_PAIRS:
+        raise ValueError(f"q may have {checks.MAX_STEP_PAIRS:,} tokens x heads, got shape {list(shape)}")
+    if k is not None or v is not None:
+        check_keys_values(k, v, recent, shape[0])
+
+
+def check_against_plan(name: str, rows: int, has_keys: bool, plan: Plan) -> None:
+    """Compiled code leaves the rows unchecked: it would recompile whenever the step's size changed."""
+    if not torch.compiler.is_compiling() and rows < plan.tokens:
+        raise ValueError(f"{name} must have a row for each of the step's {plan.tokens} tokens, got {rows}")
+    if has_keys != plan.append:
+        expected, got = ("tensors", "None") if plan.append else ("None", "tensors")
+        raise ValueError(f"k and v must be {expected} in a step with append={plan.append}, got {got}")
+
+
+def _per_head(name: str, x: Any, q: Tensor) -> Tensor | None:
+    if x is None:
+        return None
+    check_tensor(name, x, DTYPES, q.device)
+    if x.shape != (q.shape[1],):
+        raise ValueError(f"{name} must have shape [{q.shape[1]}], one per query head, got {list(x.shape)}")
+    return x.detach().contiguous()
+
+
+def parse_options(
+    q: Tensor, window: int | None, scale: Any = None, softcap: Any = None, sinks: Any = None, alibi_slopes: Any = None
+) -> Options:
+    return Options(
+        q.shape[2] ** -0.5 if scale is None else checks.positive("scale", scale),
+        None if softcap is None else checks.positive("softcap", softcap),
+        window,
+        _per_head("sinks", sinks, q),
+        _per_head("alibi_slopes", alibi_slopes, q),
+    )

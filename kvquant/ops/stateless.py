@@ -1,0 +1,190 @@
+"""The public operations: each checks its arguments, then calls a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvquant.format import checks
+from kvquant.format.checks import FormatSpec
+from kvquant.format.layout import PAGE, RING
+from kvquant.format.sizes import LayerShape, workers_for
+from kvquant.kernels import backends
+from kvquant.kernels.calls import Storage
+from kvquant.kernels.reference.tokens import read_plan
+from kvquant.ops import inputs, storage
+from kvquant.ops.plan import Plan
+
+
+def allocate(
+    table: Tensor,
+    num_pages: int,
+    num_kv_heads: int,
+    head_dim: int,
+    format: FormatSpec = "int8",
+    dtype: torch.dtype = torch.bfloat16,
+) -> Storage:
+    """One layer's pages and rings, on the device of your page table: int32 [slots, pages per sequence]."""
+    _check_table(table)
+    inputs.check_dtype(dtype)
+    shape = LayerShape(
+        checks.whole("num_kv_heads", num_kv_heads, 1, checks.MAX_HEADS), checks.parse_record(head_dim, format), None
+    )
+    num_pages = checks.whole("num_pages", num_pages, 1, checks.MAX_TOKENS // PAGE)
+    return storage.allocate_layer(shape, num_pages, table, dtype)
+
+
+def _check_table(table: Any) -> None:
+    inputs.check_tensor("table", table, (torch.int32,), getattr(table, "device", torch.device("cpu")))
+    if table.dim() != 2 or not table.is_contiguous() or not 0 < table.numel() <= checks.MAX_TABLE_ENTRIES:
+        raise ValueError(
+            f"table must be contiguous [slots, pages per sequence] with 1 to {checks.MAX_TABLE_ENTRIES:,} entries, got"
+            f" shape {list(table.shape)} and strides {table.stride()}"
+        )
+
+
+def _checked_backend(layer: Storage, backend: str | None, plan: Plan | None = None) -> str:
+    """The kernels trust these tensors' layouts, so a layer put together by hand is checked on each call."""
+    if not isinstance(layer, Storage):
+        raise TypeError(f"layer must be a Storage, as allocate returns, got {type(layer).__name__}")
+    pages, recent, table, record = layer
+    _check_table(table)
+    inputs.check_tensor("pages", pages, (torch.uint8,), table.device)
+    inputs.check_tensor("recent", recent, inputs.DTYPES, table.device)
+    if pages.dim() != 3 or pages.shape[2] != record.size or not pages.is_contiguous() or not pages.numel():
+        raise ValueError(f"pages must be contiguous [pages, KV heads, {record.size}], got shape {list(pages.shape)}")
+    expected = table.shape[0], pages.shape[1], 2, RING, record.head_dim
+    if recent.shape != expected or not recent.is_contiguous():
+        raise ValueError(f"recent must be contiguous with shape {list(expected)}, got {list(recent.shape)}")
+    if plan is not None and (plan.max_seqs, plan.tensor.device) != (table.shape[0], table.device):
+        raise ValueError(
+            f"plan must be for {table.shape[0]} slots on {table.device}, got {plan.max_seqs} on {plan.tensor.device}"
+        )
+    return backends.choose(backend, table.device)
+
+
+def make_plan(layer: Storage, *, window: int | None = None, backend: str | None = None) -> Plan:
+    """An empty plan, to be shared by all layers of this shape and window."""
+    card = backends.load(_checked_backend(layer, backend)).card_of(layer.pages.device)
+    num_pages, kv_heads, _ = layer.pages.shape
+    slots = checks.whole("the table's rows", len(layer.table), 1, checks.MAX_SEQS)
+    return Plan(
+        slots,
+        workers_for(layer.record, kv_heads, num_pages, slots, card),
+        checks.parse_window(window),
+        layer.pages.device,
+    )
+
+
+def plan_step(
+    plan: Plan,
+    slots: Sequence[int],
+    lengths: Sequence[int],
+    counts: Sequence[int],
+    floors: Sequence[int] | None = None,
+    *,
+    append: bool = True,
+) -> None:
+    """Update `plan` in place from host lists with an entry per sequence. `lengths` are those before the step."""
+    floors = [0] * len(slots) if floors is None else floors
+    if not len(slots) == len(lengths) == len(counts) == len(floors):
+        sizes = [len(x) for x in (slots, lengths, counts, floors)]
+        raise ValueError(f"slots, lengths, counts and floors must be equally long, got {sizes}")
+    slots = [checks.whole("slots", slot, 0, plan.max_seqs - 1) for slot in slots]
+    if len(set(slots)) < len(slots):
+        raise ValueError(f"slots must all differ, got {slots}")
+    lengths = [checks.whole("lengths", length, 0, checks.MAX_CONTEXT) for length in lengths]
+    counts = [checks.whole("counts", count, 1, checks.MAX_CONTEXT) for count in counts]
+    floors = [checks.whole("floors", floor, 0, length // PAGE) for floor, length in zip(floors, lengths, strict=True)]
+    checks.whole("the sum of counts", sum(counts), 0, checks.MAX_STEP_PAIRS)
+    checks.whole("the sum of lengths", sum(lengths), 0, checks.MAX_TABLE_ENTRIES * PAGE)
+    plan.fill(slots, lengths, counts, floors, append)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    layer: Storage,
+    plan: Plan,
+    *,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """What calling a layer of `PagedQuantCache` does. A row whose table names no valid page comes out NaN."""
+    backend = _checked_backend(layer, backend, plan)
+    inputs.check_attention(q, k, v, layer.recent, None)
+    options = inputs.parse_options(q, plan.window, scale, softcap, sinks, alibi_slopes)
+    inputs.check_against_plan("q", q.shape[0], k is not None, plan)
+    return backends.attend(backend, q, k, v, layer, plan.schedule, options, return_lse)
+
+
+def store(k: Tensor, v: Tensor, layer: Storage, plan: Plan, *, backend: str | None = None) -> None:
+    """Store the step's tokens without attending."""
+    backend = _checked_backend(layer, backend, plan)
+    inputs.check_keys_values(k, v, layer.recent)
+    inputs.check_against_plan("k", k.shape[0], True, plan)
+    backends.store(backend, k, v, layer, plan.schedule)
+
+
+def read(layer: Storage, slot: int, length: int, floor: int = 0, *, window: int | None = None) -> tuple[Tensor, Tensor]:
+    """fp32 k and v [length, KV heads, head_dim], as the next step will see them."""
+    _checked_backend(layer, "reference")
+    slots, width = layer.table.shape
+    slot, length = checks.whole("slot", slot, 0, slots - 1), checks.whole("length", length, 0, width * PAGE)
+    return storage.read(
+        layer, slot, length, checks.whole("floor", floor, 0, length // PAGE), checks.parse_window(window)
+    )
+
+
+def check_tables(layer: Storage, plan: Plan) -> None:
+    """Raise if the planned step would miss a page or overwrite one in use. For debugging: it syncs."""
+    _checked_backend(layer, "reference", plan)
+    tasks, append = read_plan(plan.tensor, plan.tokens)
+    table, width = layer.table.cpu(), layer.table.shape[1]
+    users: dict[int, tuple[int, bool]] = {}
+    for task in tasks:
+        end = task.length + task.tokens * append
+        if end > width * PAGE:
+            raise ValueError(
+                f"slot {task.slot} must stay within the table's {width} pages ({width * PAGE} tokens), got {end} tokens"
+            )
+        oldest_kept = 0 if plan.window is None else (end - plan.window) // PAGE
+        for index, page in enumerate(table[task.slot, task.first_page : end // PAGE].tolist(), task.first_page):
+            if index >= task.paged and index < oldest_kept and page == -1:
+                continue
+            if not 0 <= page < len(layer.pages):
+                raise ValueError(
+                    f"table[{task.slot}, {index}] must be a page from 0 to {len(layer.pages) - 1}, got {page}"
+                )
+            if index >= oldest_kept:
+                writes = index >= task.length // PAGE
+                if page in users and (writes or users[page][1]):
+                    raise ValueError(
+                        f"page {page} is written in this step, so it must have one user,"
+                        f" got slots {users[page][0]} and {task.slot}"
+                    )
+                users[page] = task.slot, writes
+
+
+def merge_attention(outs: Tensor | Sequence[Tensor], lses: Tensor | Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Attention over a whole context from its parts' outputs [parts, ..., head_dim] and log-sum-exps [parts, ...]."""
+    if not len(outs) or len(outs) != len(lses):
+        raise ValueError(f"outs and lses must have one entry per part, got {len(outs)} and {len(lses)}")
+    for out, lse in zip(outs, lses, strict=True):
+        if out.shape != outs[0].shape or lse.shape != out.shape[:-1]:
+            expected = f"{list(outs[0].shape)} and {list(outs[0].shape[:-1])}"
+            raise ValueError(f"outs and lses must have shapes {expected}, got {list(out.shape)} and {list(lse.shape)}")
+    log_sums = torch.stack(list(lses)).float()
+    peak = log_sums.amax(0).clamp_min(torch.finfo(torch.float32).min)
+    weights = (log_sums - peak).exp()
+    total = weights.sum(0)
+    merged = (torch.stack(list(outs)) * (weights / total.clamp_min(1))[..., None]).sum(0)
+    return merged.to(outs[0].dtype), peak + total.log()
