@@ -16,7 +16,7 @@ from kvquant.format.sizes import CacheShape, pages_for
 NO_PAGE = -1
 
 
-class Pool:
+class PagePool:
     """Page numbers with reference counts, for the layers that have one window."""
 
     def __init__(self, window: int | None) -> None:
@@ -106,9 +106,9 @@ class Step(NamedTuple):
 
 class Allocator:
     def __init__(self, shape: CacheShape) -> None:
-        self.pools = [Pool(window) for window in shape.windows]
+        self.pools = [PagePool(window) for window in shape.windows]
         self.sequences: dict[int, Sequence] = {}
-        self._slots = Pool(None)
+        self._slots = PagePool(None)
         self._next_id = 0
         self.grow(shape)
 

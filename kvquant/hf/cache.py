@@ -16,7 +16,7 @@ from transformers.cache_utils import CacheLayerMixin
 from kvquant.cache.memory import MemoryReport
 from kvquant.format import checks
 from kvquant.hf.deferred import Deferred
-from kvquant.hf.pool import Pool
+from kvquant.hf.pool import BatchPool
 from kvquant.ops import inputs
 
 
@@ -34,7 +34,7 @@ class QuantLayer(CacheLayerMixin):
     is_croppable = True
     supports_early_init = False
 
-    def __init__(self, pool: Pool, index: int, stock: Any) -> None:
+    def __init__(self, pool: BatchPool, index: int, stock: Any) -> None:
         super().__init__()
         self.pool, self.index, self.stock = pool, index, stock
         self.is_sliding = pool.window is not None
@@ -106,7 +106,7 @@ class QuantCache(Cache):
         return [layer for layer in self.layers if not isinstance(layer, QuantLayer)]
 
     @property
-    def pools(self) -> list[Pool]:
+    def pools(self) -> list[BatchPool]:
         return list(dict.fromkeys(layer.pool for layer in self._quantized))
 
     def warn(self, message: str) -> None:
@@ -137,7 +137,7 @@ class QuantCache(Cache):
             self.observer.updated(key_states, value_states, layer_idx)
         return layer.update(key_states, value_states, *args, **kwargs)
 
-    def _unquantize(self, pool: Pool, k: Tensor, v: Tensor) -> None:
+    def _unquantize(self, pool: BatchPool, k: Tensor, v: Tensor) -> None:
         self.warn(
             f"layers with {v.dtype} keys {list(k.shape)} and values {list(v.shape)} fit no page and stay unquantized"
         )

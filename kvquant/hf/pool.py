@@ -19,7 +19,7 @@ GROWTH = 8  # a full pool grows by an eighth, so the copies cost a constant per 
 DRAFT_ROLLBACK = 512  # tokens that a windowed layer keeps behind its window during assisted generation
 
 
-class Pool:
+class BatchPool:
     """The layers that have one window and one device. Padding is never stored: it would distort a page's scales."""
 
     def __init__(self, formats: list[FormatSpec], window: int | None, backend: str | None) -> None:

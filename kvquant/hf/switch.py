@@ -18,7 +18,7 @@ from kvquant.format.checks import FormatSpec
 from kvquant.hf.attention import attend, dense_attention
 from kvquant.hf.cache import QuantCache, QuantLayer
 from kvquant.hf.masks import deferred_mask
-from kvquant.hf.pool import Pool
+from kvquant.hf.pool import BatchPool
 
 NAME = "kvquant"
 
@@ -128,11 +128,11 @@ def make_cache(model: Any, format: FormatSpec | list[FormatSpec] = "int8", *, ba
     layers = DynamicCache(config=model.config).layers  # transformers chooses each layer's kind
     formats = checks.per_layer("format", format, max(len(layers), config.num_hidden_layers), checks.parse_format)
     reasons, devices = _unservable(config, layers), layer_devices(model.get_decoder())
-    pools: dict[Any, Pool] = {}
+    pools: dict[Any, BatchPool] = {}
     for i, stock in enumerate(layers):
         if isinstance(stock, DynamicLayer) and i not in reasons:
             window = getattr(stock, "sliding_window", None)
-            pool = pools.setdefault((devices.get(i), window), Pool([], window, backend))
+            pool = pools.setdefault((devices.get(i), window), BatchPool([], window, backend))
             layers[i] = QuantLayer(pool, len(pool.formats), stock)
             pool.formats.append(formats[i])
     if not pools:

@@ -147,31 +147,31 @@ def read(layer: Storage, slot: int, length: int, floor: int = 0, *, window: int 
 def check_tables(layer: Storage, plan: Plan) -> None:
     """Raise if the planned step would miss a page or overwrite one in use. For debugging: it syncs."""
     _checked_backend(layer, "reference", plan)
-    tasks, append = read_plan(plan.tensor, plan.tokens)
+    entries, append = read_plan(plan.tensor, plan.tokens)
     table, width = layer.table.cpu(), layer.table.shape[1]
     users: dict[int, tuple[int, bool]] = {}
-    for task in tasks:
-        end = task.length + task.tokens * append
+    for entry in entries:
+        end = entry.length + entry.tokens * append
         if end > width * PAGE:
             raise ValueError(
-                f"slot {task.slot} must stay within the table's {width} pages ({width * PAGE} tokens), got {end} tokens"
+                f"slot {entry.slot} must stay within the table's {width} pages ({width * PAGE} tokens), got {end} tokens"
             )
         oldest_kept = 0 if plan.window is None else (end - plan.window) // PAGE
-        for index, page in enumerate(table[task.slot, task.first_page : end // PAGE].tolist(), task.first_page):
-            if index >= task.paged and index < oldest_kept and page == -1:
+        for index, page in enumerate(table[entry.slot, entry.first_page : end // PAGE].tolist(), entry.first_page):
+            if index >= entry.paged and index < oldest_kept and page == -1:
                 continue
             if not 0 <= page < len(layer.pages):
                 raise ValueError(
-                    f"table[{task.slot}, {index}] must be a page from 0 to {len(layer.pages) - 1}, got {page}"
+                    f"table[{entry.slot}, {index}] must be a page from 0 to {len(layer.pages) - 1}, got {page}"
                 )
             if index >= oldest_kept:
-                writes = index >= task.length // PAGE
+                writes = index >= entry.length // PAGE
                 if page in users and (writes or users[page][1]):
                     raise ValueError(
                         f"page {page} is written in this step, so it must have one user,"
-                        f" got slots {users[page][0]} and {task.slot}"
+                        f" got slots {users[page][0]} and {entry.slot}"
                     )
-                users[page] = task.slot, writes
+                users[page] = entry.slot, writes
 
 
 def merge_attention(outs: Tensor | Sequence[Tensor], lses: Tensor | Sequence[Tensor]) -> tuple[Tensor, Tensor]:

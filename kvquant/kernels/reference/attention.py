@@ -10,16 +10,16 @@ from torch import Tensor
 from kvquant.format.layout import PAGE
 from kvquant.kernels import prompt
 from kvquant.kernels.calls import Options, Schedule, Storage
-from kvquant.kernels.reference.tokens import Task, exact_tokens, read_pages, read_plan, write
+from kvquant.kernels.reference.tokens import Entry, exact_tokens, read_pages, read_plan, write
 
 EXACT_TOKENS = 1024  # unquantized keys scored at once
 SCORES = 1 << 20  # scores held at once
 
 
-def _key_blocks(storage: Storage, task: Task, k: Tensor, v: Tensor, end: int) -> Iterator[tuple[Tensor, Tensor, int]]:
-    yield from read_pages(storage, task.slot, task.first_page, task.paged)
-    for start in range(task.paged * PAGE, end, EXACT_TOKENS):
-        yield *exact_tokens(storage, task, k, v, start, min(start + EXACT_TOKENS, end)), start
+def _key_blocks(storage: Storage, entry: Entry, k: Tensor, v: Tensor, end: int) -> Iterator[tuple[Tensor, Tensor, int]]:
+    yield from read_pages(storage, entry.slot, entry.first_page, entry.paged)
+    for start in range(entry.paged * PAGE, end, EXACT_TOKENS):
+        yield *exact_tokens(storage, entry, k, v, start, min(start + EXACT_TOKENS, end)), start
 
 
 def _scores(q: Tensor, k: Tensor, positions: range | list[int], start: int, options: Options) -> Tensor:
@@ -79,23 +79,25 @@ def attend(
     scratch: Tensor | None,
 ) -> None:
     """Attend into `out` and `lse`, then store k and v."""
-    tasks, append = read_plan(schedule.plan, len(q))
+    entries, append = read_plan(schedule.plan, len(q))
     out.zero_()
     if lse is not None:
         lse.fill_(-torch.inf)
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
-        for task in tasks:
-            rows = slice(task.row, task.row + task.tokens)
-            if append and task.length == 0 and prompt.can_attend(q, task.tokens, options, lse):
+        for entry in entries:
+            rows = slice(entry.row, entry.row + entry.tokens)
+            if append and entry.length == 0 and prompt.can_attend(q, entry.tokens, options, lse):
                 prompt.attend(q[rows], k[rows], v[rows], out[rows], 1, options.scale)
                 continue
-            positions = range(task.length, task.length + task.tokens) if append else [task.length - 1] * task.tokens
+            positions = (
+                range(entry.length, entry.length + entry.tokens) if append else [entry.length - 1] * entry.tokens
+            )
             grouped = q[rows].float().unflatten(1, (storage.pages.shape[1], -1)).transpose(0, 1).contiguous()
-            blocks = _key_blocks(storage, task, k, v, positions[-1] + 1)
+            blocks = _key_blocks(storage, entry, k, v, positions[-1] + 1)
             result, log_sum = _attend_sequence(grouped, blocks, positions, options)
             out[rows] = result.transpose(0, 1).flatten(1, 2)
             if lse is not None:
                 lse[rows] = log_sum.transpose(0, 1).flatten(1)
         # Writes follow all reads: a window's dropped page may be another sequence's new one.
-        for task in tasks if append else ():
-            write(k, v, storage, task)
+        for entry in entries if append else ():
+            write(k, v, storage, entry)

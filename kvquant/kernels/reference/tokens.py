@@ -15,8 +15,8 @@ from kvquant.kernels.reference import codec
 BATCH_ELEMENTS = 1 << 18  # keys widened at once: temporaries stay in cache and never grow with the context
 
 
-class Task(NamedTuple):
-    """A row of the plan; `layout.Column` describes the fields."""
+class Entry(NamedTuple):
+    """A sequence's first row of the plan; `layout.Column` describes the fields."""
 
     slot: int
     length: int
@@ -28,11 +28,13 @@ class Task(NamedTuple):
     unit: int
 
 
-def read_plan(plan: Tensor, rows: int) -> tuple[list[Task], bool]:
-    """The first task of each sequence that has all its tokens within `rows`, and whether the step appends."""
+def read_plan(plan: Tensor, rows: int) -> tuple[list[Entry], bool]:
+    """The entry of each sequence that has all its tokens within `rows`, and whether the step appends."""
     header = plan[0].tolist()
-    tasks = map(Task._make, plan[1 : header[Header.TASKS] + 1].tolist())
-    return [task for task in tasks if task.offset == 0 and task.row + task.tokens <= rows], bool(header[Header.APPEND])
+    entries = map(Entry._make, plan[1 : header[Header.TASKS] + 1].tolist())
+    return [entry for entry in entries if entry.offset == 0 and entry.row + entry.tokens <= rows], bool(
+        header[Header.APPEND]
+    )
 
 
 def _page_batches(storage: Storage, first: int, last: int) -> Iterator[tuple[int, int]]:
@@ -68,32 +70,32 @@ def read_recent(storage: Storage, slot: int, start: int, end: int) -> Tensor:
     return storage.recent[slot].index_select(2, ring_slots(start, end, storage.recent.device))
 
 
-def exact_tokens(storage: Storage, task: Task, k: Tensor, v: Tensor, start: int, end: int) -> tuple[Tensor, Tensor]:
+def exact_tokens(storage: Storage, entry: Entry, k: Tensor, v: Tensor, start: int, end: int) -> tuple[Tensor, Tensor]:
     """fp32 k and v [heads, tokens, head_dim] at positions [start, end), from the ring and the step's inputs."""
-    split = min(max(start, task.length), end)
-    recent = read_recent(storage, task.slot, start, split)
-    rows = slice(task.row + split - task.length, task.row + end - task.length)
+    split = min(max(start, entry.length), end)
+    recent = read_recent(storage, entry.slot, start, split)
+    rows = slice(entry.row + split - entry.length, entry.row + end - entry.length)
     keys, values = (torch.cat([recent[:, i], x[rows].transpose(0, 1)], 1).float() for i, x in enumerate((k, v)))
     return keys, values
 
 
-def write(k: Tensor, v: Tensor, storage: Storage, task: Task) -> None:
-    end = task.length + task.tokens
-    for first, last in _page_batches(storage, task.length // PAGE, end // PAGE):
-        ids, kept = _page_ids(storage, task.slot, first, last)
+def write(k: Tensor, v: Tensor, storage: Storage, entry: Entry) -> None:
+    end = entry.length + entry.tokens
+    for first, last in _page_batches(storage, entry.length // PAGE, end // PAGE):
+        ids, kept = _page_ids(storage, entry.slot, first, last)
         if kept.any():
             keys, values = (
-                x.unflatten(1, (-1, PAGE)) for x in exact_tokens(storage, task, k, v, first * PAGE, last * PAGE)
+                x.unflatten(1, (-1, PAGE)) for x in exact_tokens(storage, entry, k, v, first * PAGE, last * PAGE)
             )
             storage.pages[ids[kept]] = codec.encode(keys, values, storage.record).transpose(0, 1)[kept]
-    start = max(task.length, end - RING)
-    rows = slice(task.row + start - task.length, task.row + task.tokens)
+    start = max(entry.length, end - RING)
+    rows = slice(entry.row + start - entry.length, entry.row + entry.tokens)
     newest = torch.stack([k[rows], v[rows]]).permute(2, 0, 1, 3)
-    storage.recent[task.slot].index_copy_(2, ring_slots(start, end, k.device), newest)
+    storage.recent[entry.slot].index_copy_(2, ring_slots(start, end, k.device), newest)
 
 
 def store(k: Tensor, v: Tensor, storage: Storage, schedule: Schedule) -> None:
-    tasks, append = read_plan(schedule.plan, len(k))
+    entries, append = read_plan(schedule.plan, len(k))
     with torch.no_grad():
-        for task in tasks if append else ():
-            write(k, v, storage, task)
+        for entry in entries if append else ():
+            write(k, v, storage, entry)

@@ -61,14 +61,14 @@ class Strided(NamedTuple):
     channel_stride: Any
 
 
-class Layer(NamedTuple):
+class Pointers(NamedTuple):
     plan_ptr: Any
     pages_ptr: Any
     recent_ptr: Any
     table_ptr: Any
 
 
-class Step(NamedTuple):
+class Call(NamedTuple):
     """A step's inputs and the layer that it reads and writes.
 
     Each kernel builds this from its arguments: Triton 3.6 loses constants in nested tuples that come from the host.
@@ -77,7 +77,7 @@ class Step(NamedTuple):
     q: Strided
     k: Strided
     v: Strided
-    layer: Layer
+    layer: Pointers
     # These keep every access inside its tensor, whatever the plan and the table hold.
     rows: Any
     num_pages: Any

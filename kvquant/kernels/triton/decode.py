@@ -14,7 +14,7 @@ import triton.language as tl
 
 from kvquant.format import layout
 from kvquant.kernels.calls import Options
-from kvquant.kernels.triton.arguments import PAGE, Layer, Step, Strided
+from kvquant.kernels.triton.arguments import PAGE, Call, Pointers, Strided
 from kvquant.kernels.triton.codec import (
     code_scale,
     key_channels,
@@ -47,7 +47,7 @@ def _fold(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _attend_pages(
-    step: Step,
+    call: Call,
     options: Options,
     task: Task,
     head: tl.tensor,
@@ -59,20 +59,20 @@ def _attend_pages(
     """The task's pages [first, last), with acc as [channels, queries]."""
     RECORD: tl.constexpr = SPEC.record
     COLUMNS: tl.constexpr = SPEC.settings.decode_columns
-    q = stack_queries(load_queries(step, queries, key_channels(RECORD), RECORD.head_dim))
+    q = stack_queries(load_queries(call, queries, key_channels(RECORD), RECORD.head_dim))
 
     peak, _, acc = empty_softmax(COLUMNS, RECORD.width, 0)
     total, zero_total = tl.zeros((8, COLUMNS), tl.float32), tl.zeros((8, COLUMNS), tl.float32)
     acc_unit = tl.zeros((COLUMNS,), tl.float32)
     sound = True
-    ahead = load_page_id(step, task, first, True)
+    ahead = load_page_id(call, task, first, True)
     for index in tl.range(first, last, num_stages=SPEC.settings.decode_stages):
         # The page id is read one iteration early. Read in place, it would use up a pipeline stage.
-        ptr, valid = record_ptr(step, ahead, head, SPEC)
-        ahead = load_page_id(step, task, index + 1, index + 1 < last)
+        ptr, valid = record_ptr(call, ahead, head, SPEC)
+        ahead = load_page_id(call, task, index + 1, index + 1 < last)
         sound &= valid
 
-        score = page_scores(ptr, q, step.q.ptr.dtype.element_ty.is_fp32(), RECORD)
+        score = page_scores(ptr, q, call.q.ptr.dtype.element_ty.is_fp32(), RECORD)
         score = apply_options(score, tl.arange(0, PAGE) + index * PAGE, queries, options, 0)
         peak, alpha, weight = weigh(score, peak, options, 0)
         total = total * alpha[None, :] + _fold(weight)
@@ -103,7 +103,7 @@ def partial_ptr(
 
 @triton.jit
 def _attend_units(
-    step: Step,
+    call: Call,
     options: Options,
     task: Task,
     first: tl.tensor,
@@ -123,11 +123,11 @@ def _attend_units(
         state = empty_softmax(COLUMNS, SPEC.record.width, 0)
         if first < pages:
             last_page = task.first_page + tl.minimum(last, pages)
-            state = _attend_pages(step, options, task, head, queries, task.first_page + first, last_page, SPEC)
+            state = _attend_pages(call, options, task, head, queries, task.first_page + first, last_page, SPEC)
         if last > pages:
             start = task.paged * PAGE + tl.maximum(first - pages, 0) * UNIT_TOKENS
             end = tl.minimum(task.paged * PAGE + (last - pages) * UNIT_TOKENS, position_of(task, tokens - 1) + 1)
-            state = attend_exact(state, step, options, task, head, queries, start, end, UNIT_TOKENS, 0, SPEC)
+            state = attend_exact(state, call, options, task, head, queries, start, end, UNIT_TOKENS, 0, SPEC)
 
         ptr = partial_ptr(scratch_ptr, part, queries.row - task.row, queries.head, SPEC)
         channel = tl.arange(0, SPEC.record.width)[:, None]
@@ -141,7 +141,7 @@ def decode(
     q: Strided,
     k: Strided,
     v: Strided,
-    layer: Layer,
+    layer: Pointers,
     attention: Options,
     scratch_ptr: tl.tensor,
     rows: tl.tensor,
@@ -150,7 +150,7 @@ def decode(
     SPEC: tl.constexpr,
 ) -> None:
     """Grid: (KV heads * column tiles, workers)."""
-    step = Step(q, k, v, layer, rows, num_pages, table_width)
+    call = Call(q, k, v, layer, rows, num_pages, table_width)
     worker = tl.program_id(1)
     share, tasks = tl.load(layer.plan_ptr + SHARE), tl.load(layer.plan_ptr + TASKS)
     unit, end = worker * share, (worker + 1) * share
@@ -161,7 +161,7 @@ def decode(
         if unit < last:
             first_unit = task.first_unit
             _attend_units(
-                step, attention, task, unit - first_unit, last - first_unit, worker + index, scratch_ptr, SPEC
+                call, attention, task, unit - first_unit, last - first_unit, worker + index, scratch_ptr, SPEC
             )
             unit = last
         index += 1

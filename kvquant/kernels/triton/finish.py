@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from kvquant.kernels.calls import Options
-from kvquant.kernels.triton.arguments import PAGE, SHORT_STEP, Layer, Outputs, Step, Strided
+from kvquant.kernels.triton.arguments import PAGE, SHORT_STEP, Call, Outputs, Pointers, Strided
 from kvquant.kernels.triton.merge import clear_padding, merge
 from kvquant.kernels.triton.tasks import SHARE, TASKS, find_tile, load_task
 from kvquant.kernels.triton.write import copy_to_ring, write_page, write_recent
@@ -17,7 +17,7 @@ def finish(
     q: Strided,
     k: Strided,
     v: Strided,
-    layer: Layer,
+    layer: Pointers,
     attention: Options,
     outputs: Outputs,
     scratch_ptr: tl.tensor,
@@ -28,7 +28,7 @@ def finish(
     SPEC: tl.constexpr,
 ) -> None:
     """Grid: `writers` programs that store tokens, which can take longest, then those that merge splits."""
-    step = Step(q, k, v, layer, rows, num_pages, table_width)
+    call = Call(q, k, v, layer, rows, num_pages, table_width)
     program, tasks = tl.program_id(0), tl.load(layer.plan_ptr + TASKS)
     # Few programs of this size are resident, so in decoding the mergers append, and most writers end after one load.
     MERGERS_APPEND: tl.constexpr = SPEC.one_token and outputs.out_ptr is not None
@@ -40,12 +40,12 @@ def finish(
             task, tile = find_tile(layer.plan_ptr, index, rows, 1, PAGE)
             planned = tasks > 0
         if planned & (task.offset == 0) & (task.append == 1):
-            write_page(step, task, head, tile, SPEC)
+            write_page(call, task, head, tile, SPEC)
             if not MERGERS_APPEND:
                 # Only the first page has tokens in the ring, so its program is the one that may overwrite them.
                 if tile == 0:
                     tl.debug_barrier()
-                    write_recent(step, task, head, SPEC)
+                    write_recent(call, task, head, SPEC)
         if outputs.out_ptr is not None:
             clear_padding(layer.plan_ptr, outputs, rows, program, writers, SPEC)
     elif SPEC.task_tokens > 0:
@@ -59,4 +59,4 @@ def finish(
                 if MERGERS_APPEND:
                     if task.append == 1:
                         leads = (heads < SPEC.q_heads) & (heads % SPEC.group == 0)
-                        copy_to_ring(step, task, (heads // SPEC.group)[:, None], task.length, leads[:, None], SPEC)
+                        copy_to_ring(call, task, (heads // SPEC.group)[:, None], task.length, leads[:, None], SPEC)

@@ -15,7 +15,7 @@ from kvquant.format.layout import PAGE, Record
 from kvquant.kernels import prompt
 from kvquant.kernels.calls import Options, Schedule, Storage
 from kvquant.kernels.triton import interpreter, settings
-from kvquant.kernels.triton.arguments import INTERPRETED, Layer, Outputs, Spec, Strided
+from kvquant.kernels.triton.arguments import INTERPRETED, Outputs, Pointers, Spec, Strided
 from kvquant.kernels.triton.decode import decode
 from kvquant.kernels.triton.finish import finish
 from kvquant.kernels.triton.prefill import prefill
@@ -50,9 +50,9 @@ def spec_for(
     return Spec(record, kv_heads, group, task_tokens, chunked, merge_heads, chosen)
 
 
-def _signature(step: tuple[Strided, Strided, Strided, Layer], options: Options, outputs: Outputs) -> Hashable:
+def _signature(call: tuple[Strided, Strided, Strided, Pointers], options: Options, outputs: Outputs) -> Hashable:
     """All that Triton specializes these arguments on. Outputs and scratch are always aligned."""
-    q, k, v, layer = step
+    q, k, v, layer = call
     tensors = [q.ptr, k.ptr, v.ptr, *layer]
     per_head = [x if x is None else (x.dtype, x.data_ptr() & 15) for x in options[3:]]
     return (
@@ -111,8 +111,13 @@ def _run(
     merge_heads = settings.merge_heads(tasks * task_tokens * q_heads, card)
     spec = spec_for(record, kv_heads, q_heads // kv_heads, task_tokens, chunked, merge_heads, q.element_size(), card)
 
-    step = Strided(q, *q.stride()), Strided(k, *k.stride()), Strided(v, *v.stride()), Layer(plan, pages, recent, table)
-    known = known_kernels(spec, _signature(step, options, outputs))
+    call = (
+        Strided(q, *q.stride()),
+        Strided(k, *k.stride()),
+        Strided(v, *v.stride()),
+        Pointers(plan, pages, recent, table),
+    )
+    known = known_kernels(spec, _signature(call, options, outputs))
     bounds, attending = (rows, num_pages, table_width), outputs.out_ptr is not None
     partials, mergers = None, 0
     if attending and task_tokens:
@@ -120,12 +125,12 @@ def _run(
         fits = scratch is not None and scratch.numel() >= floats
         partials = scratch if fits else torch.empty(floats, dtype=torch.float32, device=device)
         mergers = tasks * task_tokens * spec.merge_tiles
-        _launch(decode, known, spec, (kv_heads * spec.decode_tiles, workers, 1), *step, options, partials, *bounds)
+        _launch(decode, known, spec, (kv_heads * spec.decode_tiles, workers, 1), *call, options, partials, *bounds)
     if attending and chunked:
         tiles = rows * spec.group // spec.settings.prefill_columns + tasks
-        _launch(prefill, known, spec, (tiles, kv_heads, 1), *step, options, outputs, *bounds)
+        _launch(prefill, known, spec, (tiles, kv_heads, 1), *call, options, outputs, *bounds)
     writers = kv_heads * (tasks if one_token else rows // PAGE + tasks)
-    _launch(finish, known, spec, (writers + mergers, 1, 1), *step, options, outputs, partials, *bounds, writers)
+    _launch(finish, known, spec, (writers + mergers, 1, 1), *call, options, outputs, partials, *bounds, writers)
     return None
 
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from kvquant.kernels.calls import Options
-from kvquant.kernels.triton.arguments import PAGE, SHORT_STEP, Layer, Outputs, Step, Strided
+from kvquant.kernels.triton.arguments import PAGE, SHORT_STEP, Call, Outputs, Pointers, Strided
 from kvquant.kernels.triton.codec import (
     code_scale,
     key_channels,
@@ -81,10 +81,10 @@ def _page_values(ptr: tl.tensor, RECORD: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _attend_pages(
-    step: Step, options: Options, task: Task, head: tl.tensor, queries: Queries, SPEC: tl.constexpr
+    call: Call, options: Options, task: Task, head: tl.tensor, queries: Queries, SPEC: tl.constexpr
 ) -> Softmax:
     RECORD: tl.constexpr = SPEC.record
-    q_unit, q, q_low = normalize_queries(load_queries(step, queries, key_channels(RECORD), RECORD.head_dim))
+    q_unit, q, q_low = normalize_queries(load_queries(call, queries, key_channels(RECORD), RECORD.head_dim))
     matrix = rotation_matrix()
     first = task.first_page
     if options.window is not None:
@@ -92,12 +92,12 @@ def _attend_pages(
 
     state = empty_softmax(SPEC.settings.prefill_columns, RECORD.width, 1)
     sound = True
-    ahead = load_page_id(step, task, first, first < task.paged)
+    ahead = load_page_id(call, task, first, first < task.paged)
     for index in tl.range(first, task.paged, num_stages=SPEC.settings.prefill_stages):
-        ptr, valid = record_ptr(step, ahead, head, SPEC)
-        ahead = load_page_id(step, task, index + 1, index + 1 < task.paged)
+        ptr, valid = record_ptr(call, ahead, head, SPEC)
+        ahead = load_page_id(call, task, index + 1, index + 1 < task.paged)
         sound &= valid
-        score = _page_scores(ptr, q, q_low, matrix, step.q.ptr.dtype.element_ty.is_fp32(), SPEC) * q_unit[:, None]
+        score = _page_scores(ptr, q, q_low, matrix, call.q.ptr.dtype.element_ty.is_fp32(), SPEC) * q_unit[:, None]
         score = apply_options(score, tl.arange(0, PAGE) + index * PAGE, queries, options, 1)
         state = accumulate(state, score, _page_values(ptr, RECORD), options, 1)
     return Softmax(state.peak, nan_unless(sound, state.total), rotate(state.acc))
@@ -108,7 +108,7 @@ def prefill(
     q: Strided,
     k: Strided,
     v: Strided,
-    layer: Layer,
+    layer: Pointers,
     attention: Options,
     outputs: Outputs,
     rows: tl.tensor,
@@ -117,7 +117,7 @@ def prefill(
     SPEC: tl.constexpr,
 ) -> None:
     """Grid: (query tiles, KV heads). The last tiles see the most tokens, so they go first."""
-    step = Step(q, k, v, layer, rows, num_pages, table_width)
+    call = Call(q, k, v, layer, rows, num_pages, table_width)
     COLUMNS: tl.constexpr = SPEC.settings.prefill_columns
     program, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
     task, tile = find_tile(layer.plan_ptr, program, rows, SPEC.group, COLUMNS)
@@ -125,8 +125,8 @@ def prefill(
         queries = queries_of(task, head, tile * COLUMNS + tl.arange(0, COLUMNS), task.count, SPEC.group)
         state = empty_softmax(COLUMNS, SPEC.record.width, 1)
         if task.first_page < task.paged:
-            state = _attend_pages(step, attention, task, head, queries, SPEC)
+            state = _attend_pages(call, attention, task, head, queries, SPEC)
         end = tl.max(tl.where(queries.live, queries.position + 1, 0))
         TILE: tl.constexpr = SPEC.settings.prefill_tokens
-        state = attend_exact(state, step, attention, task, head, queries, task.paged * PAGE, end, TILE, 1, SPEC)
+        state = attend_exact(state, call, attention, task, head, queries, task.paged * PAGE, end, TILE, 1, SPEC)
         store_outputs(outputs, state, queries, attention, SPEC)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from kvquant.kernels.calls import Options
-from kvquant.kernels.triton.arguments import Outputs, Step
+from kvquant.kernels.triton.arguments import Call, Outputs
 from kvquant.kernels.triton.numerics import FP32_MAX, all_within, nan_unless, narrow, power_of_two, product, split_fp16
 from kvquant.kernels.triton.tasks import Task, element_ptr, load_exact, position_of
 
@@ -44,10 +44,10 @@ def queries_of(task: Task, kv_head: tl.tensor, pair: tl.tensor, tokens: tl.tenso
 
 
 @triton.jit
-def load_queries(step: Step, queries: Queries, channel: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tensor:
+def load_queries(call: Call, queries: Queries, channel: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tensor:
     """[queries, channels] in the model's dtype."""
     mask = queries.live[:, None] & (tl.arange(0, channel.shape[0])[None, :] < HEAD_DIM)
-    ptr = element_ptr(step.q, queries.row[:, None], queries.head[:, None], channel[None, :])
+    ptr = element_ptr(call.q, queries.row[:, None], queries.head[:, None], channel[None, :])
     return tl.load(ptr, mask=mask, other=0.0)
 
 
@@ -113,7 +113,7 @@ def accumulate(state: Softmax, score: tl.tensor, v: tl.tensor, options: Options,
 @triton.jit
 def attend_exact(
     state: Softmax,
-    step: Step,
+    call: Call,
     options: Options,
     task: Task,
     head: tl.tensor,
@@ -126,14 +126,14 @@ def attend_exact(
 ) -> Softmax:
     """Add the unquantized tokens at positions [start, end), causally."""
     channel = tl.arange(0, SPEC.record.width)
-    q = load_queries(step, queries, channel, SPEC.record.head_dim)
+    q = load_queries(call, queries, channel, SPEC.record.head_dim)
     if options.window is not None:
         start = tl.maximum(start, tl.min(queries.position) - options.window + 1)
     for first in range(start, end, TILE):
         position = first + tl.arange(0, TILE)
         mask = (position[:, None] < end) & (channel[None, :] < SPEC.record.head_dim)
-        k = load_exact(step, task, head, position[:, None], channel[None, :], mask, False, SPEC)
-        v = load_exact(step, task, head, position[:, None], channel[None, :], mask, True, SPEC)
+        k = load_exact(call, task, head, position[:, None], channel[None, :], mask, False, SPEC)
+        v = load_exact(call, task, head, position[:, None], channel[None, :], mask, True, SPEC)
         score = product(q, tl.trans(k)) if AXIS else product(k, tl.trans(q))
         # An infinite key must show, not vanish as a weight of zero.
         score = apply_options(nan_unless(tl.abs(score) <= FP32_MAX, score), position, queries, options, AXIS)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from kvquant.format.layout import PLAN_WIDTH, Column, Header
-from kvquant.kernels.triton.arguments import RING, Step, Strided
+from kvquant.kernels.triton.arguments import RING, Call, Strided
 
 WIDTH = tl.constexpr(PLAN_WIDTH)
 TASKS, TOKENS, SHARE, APPEND = (tl.constexpr(int(column)) for column in Header)
@@ -99,23 +99,23 @@ def element_ptr(x: Strided, row: tl.tensor, head: tl.tensor, channel: tl.tensor)
 
 @triton.jit
 def ring_ptr(
-    step: Step, task: Task, head: tl.tensor, position: tl.tensor, VALUES: tl.constexpr, SPEC: tl.constexpr
+    call: Call, task: Task, head: tl.tensor, position: tl.tensor, VALUES: tl.constexpr, SPEC: tl.constexpr
 ) -> tl.tensor:
     ring = (task.slot.to(tl.int64) * SPEC.kv_heads + head) * 2 + VALUES
-    return step.layer.recent_ptr + (ring * RING + (position & (RING - 1))) * SPEC.record.head_dim
+    return call.layer.recent_ptr + (ring * RING + (position & (RING - 1))) * SPEC.record.head_dim
 
 
 @triton.jit
 def input_ptr(
-    step: Step, task: Task, head: tl.tensor, position: tl.tensor, channel: tl.tensor, VALUES: tl.constexpr
+    call: Call, task: Task, head: tl.tensor, position: tl.tensor, channel: tl.tensor, VALUES: tl.constexpr
 ) -> tl.tensor:
     row = task.row - task.offset + position - task.length
-    return element_ptr(step.v if VALUES else step.k, row, head, channel)
+    return element_ptr(call.v if VALUES else call.k, row, head, channel)
 
 
 @triton.jit
 def load_exact(
-    step: Step,
+    call: Call,
     task: Task,
     head: tl.tensor,
     position: tl.tensor,
@@ -125,21 +125,21 @@ def load_exact(
     SPEC: tl.constexpr,
 ) -> tl.tensor:
     """Unquantized keys or values: from the ring before the step's first position, from its inputs after."""
-    recent = ring_ptr(step, task, head, position, VALUES, SPEC) + channel
-    fresh = input_ptr(step, task, head, position, channel, VALUES)
+    recent = ring_ptr(call, task, head, position, VALUES, SPEC) + channel
+    fresh = input_ptr(call, task, head, position, channel, VALUES)
     return tl.load(tl.where(position < task.length, recent, fresh), mask=mask, other=0.0)
 
 
 @triton.jit
-def load_page_id(step: Step, task: Task, index: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+def load_page_id(call: Call, task: Task, index: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """The table's entry, or -1 past its end."""
-    ptr = step.layer.table_ptr + task.slot.to(tl.int64) * step.table_width + index
-    return tl.load(ptr, mask=wanted & (index < step.table_width), other=-1)
+    ptr = call.layer.table_ptr + task.slot.to(tl.int64) * call.table_width + index
+    return tl.load(ptr, mask=wanted & (index < call.table_width), other=-1)
 
 
 @triton.jit
-def record_ptr(step: Step, page: tl.tensor, head: tl.tensor, SPEC: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def record_ptr(call: Call, page: tl.tensor, head: tl.tensor, SPEC: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A head's record, and whether `page` is in the pool. If it is not, the pointer is still safe to read."""
-    valid = page.to(tl.uint32) < step.num_pages.to(tl.uint32)
+    valid = page.to(tl.uint32) < call.num_pages.to(tl.uint32)
     record = tl.where(valid, page, 0).to(tl.int64) * SPEC.kv_heads + head
-    return step.layer.pages_ptr + record * SPEC.record.size, valid
+    return call.layer.pages_ptr + record * SPEC.record.size, valid

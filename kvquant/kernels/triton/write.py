@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from kvquant.format import layout
-from kvquant.kernels.triton.arguments import BLOCK, PAGE, RING, Step
+from kvquant.kernels.triton.arguments import BLOCK, PAGE, RING, Call
 from kvquant.kernels.triton.codec import (
     butterflies,
     key_channels,
@@ -108,54 +108,54 @@ def _write_keys(ptr: tl.tensor, k: tl.tensor, anchor: tl.tensor, RECORD: tl.cons
 
 
 @triton.jit
-def _load_keys(step: Step, task: Task, head: tl.tensor, position: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+def _load_keys(call: Call, task: Task, head: tl.tensor, position: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
     """Keys at `position` [tokens], in the order of `codec.key_channels` but with loads along the channels."""
     BLOCKS: tl.constexpr = SPEC.record.head_dim // BLOCK
     PADDED: tl.constexpr = SPEC.record.width // BLOCK
     place = tl.arange(0, SPEC.record.width)[None, :]
     channel = place if BLOCKS == PADDED else place // PADDED * BLOCKS + place % PADDED
-    k = load_exact(step, task, head, position[:, None], channel, place % PADDED < BLOCKS, False, SPEC)
+    k = load_exact(call, task, head, position[:, None], channel, place % PADDED < BLOCKS, False, SPEC)
     return tl.reshape(tl.permute(tl.reshape(k, (k.shape[0], BLOCK, PADDED)), (0, 2, 1)), k.shape).to(tl.float32)
 
 
 @triton.jit
-def _quantize(step: Step, task: Task, head: tl.tensor, index: tl.tensor, ptr: tl.tensor, SPEC: tl.constexpr) -> None:
+def _quantize(call: Call, task: Task, head: tl.tensor, index: tl.tensor, ptr: tl.tensor, SPEC: tl.constexpr) -> None:
     RECORD: tl.constexpr = SPEC.record
     position, channel = index * PAGE + tl.arange(0, PAGE), tl.arange(0, RECORD.width)[None, :]
-    v = load_exact(step, task, head, position[:, None], channel, channel < RECORD.head_dim, True, SPEC)
+    v = load_exact(call, task, head, position[:, None], channel, channel < RECORD.head_dim, True, SPEC)
     sink = _write_values(ptr, v.to(tl.float32), RECORD)
     anchor = load_exact(
-        step, task, head, index * PAGE + sink, key_channels(RECORD)[None, :], channel < RECORD.head_dim, False, SPEC
+        call, task, head, index * PAGE + sink, key_channels(RECORD)[None, :], channel < RECORD.head_dim, False, SPEC
     )
-    _write_keys(ptr, _load_keys(step, task, head, position, SPEC), anchor.to(tl.float32), RECORD)
+    _write_keys(ptr, _load_keys(call, task, head, position, SPEC), anchor.to(tl.float32), RECORD)
 
 
 @triton.jit
 def copy_to_ring(
-    step: Step, task: Task, head: tl.tensor, position: tl.tensor, wanted: tl.tensor, SPEC: tl.constexpr
+    call: Call, task: Task, head: tl.tensor, position: tl.tensor, wanted: tl.tensor, SPEC: tl.constexpr
 ) -> None:
     """Keep new tokens. `head` or `position` is a column, and so is `wanted`."""
     channel = tl.arange(0, SPEC.record.width)[None, :]
     mask = wanted & (channel < SPEC.record.head_dim)
-    k = tl.load(input_ptr(step, task, head, position, channel, False), mask=mask)
-    v = tl.load(input_ptr(step, task, head, position, channel, True), mask=mask)
-    tl.store(ring_ptr(step, task, head, position, False, SPEC) + channel, k, mask=mask)
-    tl.store(ring_ptr(step, task, head, position, True, SPEC) + channel, v, mask=mask)
+    k = tl.load(input_ptr(call, task, head, position, channel, False), mask=mask)
+    v = tl.load(input_ptr(call, task, head, position, channel, True), mask=mask)
+    tl.store(ring_ptr(call, task, head, position, False, SPEC) + channel, k, mask=mask)
+    tl.store(ring_ptr(call, task, head, position, True, SPEC) + channel, v, mask=mask)
 
 
 @triton.jit
-def write_page(step: Step, task: Task, head: tl.tensor, tile: tl.tensor, SPEC: tl.constexpr) -> None:
+def write_page(call: Call, task: Task, head: tl.tensor, tile: tl.tensor, SPEC: tl.constexpr) -> None:
     """Quantize the task's page number `tile`, if the step fills it and the table keeps it."""
     index = task.length // PAGE + tile
     if (index + 1) * PAGE <= task.length + task.count:
-        ptr, kept = record_ptr(step, load_page_id(step, task, index, True), head, SPEC)
+        ptr, kept = record_ptr(call, load_page_id(call, task, index, True), head, SPEC)
         if kept:
-            _quantize(step, task, head, index, ptr, SPEC)
+            _quantize(call, task, head, index, ptr, SPEC)
 
 
 @triton.jit
-def write_recent(step: Step, task: Task, head: tl.tensor, SPEC: tl.constexpr) -> None:
+def write_recent(call: Call, task: Task, head: tl.tensor, SPEC: tl.constexpr) -> None:
     end = task.length + task.count
     for start in range(tl.maximum(task.length, end - RING), end, RING_TILE):
         position = tl.arange(0, RING_TILE)[:, None] + start
-        copy_to_ring(step, task, head, position, position < end, SPEC)
+        copy_to_ring(call, task, head, position, position < end, SPEC)
