@@ -41,7 +41,18 @@ def main() -> None:
     # Compiles take most of the time, so the tests run in many processes. One of them has a pool beyond 4 GiB.
     workers = min(14, os.cpu_count() or 1, torch.cuda.get_device_properties(0).total_memory // (5 << 30))
     passed = [
-        run("kernel tests", [*PYTEST, f"-n{workers}", "tests/kernels", "tests/test_memory.py", "-k", "not reference"])
+        run(
+            "kernel tests",
+            [
+                *PYTEST,
+                f"-n{workers}",
+                "tests/kernels",
+                "tests/ops",
+                "tests/cache/test_memory.py",
+                "-k",
+                "not reference and not test_compiling",
+            ],
+        )
     ]
     decode = "benchmarks/decode.py", "--quick", "--only=kvquant|sdpa", "--seconds=90", f"--out={args.out.resolve()}"
     passed.append(run("decode against SDPA", [sys.executable, *decode]))

@@ -154,7 +154,8 @@ def check_tables(layer: Storage, plan: Plan) -> None:
         end = entry.length + entry.tokens * append
         if end > width * PAGE:
             raise ValueError(
-                f"slot {entry.slot} must stay within the table's {width} pages ({width * PAGE} tokens), got {end} tokens"
+                f"slot {entry.slot} must stay within the table's {width} pages ({width * PAGE} tokens),"
+                f" got {end} tokens"
             )
         oldest_kept = 0 if plan.window is None else (end - plan.window) // PAGE
         for index, page in enumerate(table[entry.slot, entry.first_page : end // PAGE].tolist(), entry.first_page):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from harness import DEVICE, MODEL, ROOT
-from test_hf import tiny, tokens
+from tiny_models import tiny, tokens
 
 from kvquant.measure import models
 from kvquant.measure.passkey import retrieve

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from harness import DEVICE, MODEL, run_python
-from test_estimate import DEEPSEEK, LLAMA_70B
+from model_configs import DEEPSEEK, LLAMA_70B
 
 from kvquant import dense_bytes
 from kvquant.cli.app import main
@@ -29,7 +29,7 @@ def run(capsys, monkeypatch):
 @pytest.fixture(scope="module")
 def small_model(tmp_path_factory):
     """A random model with the real tokenizer, in a folder whose name looks like markup."""
-    from test_hf import tiny
+    from tiny_models import tiny
     from transformers import AutoTokenizer
 
     folder, tokenizer = tmp_path_factory.mktemp("models") / "[bold] $x^$", AutoTokenizer.from_pretrained(MODEL)

@@ -1,0 +1,47 @@
+"""Random transformers models that are small enough for any test."""
+
+import torch
+from harness import DEVICE
+from transformers import AutoConfig, AutoModelForCausalLM
+
+COMMON = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "initializer_range": 0.12,  # sharp enough attention that a wrong mask or scale shows
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+MIXED = {"sliding_window": 150, "layer_types": ["sliding_attention", "full_attention"]}
+ARCHITECTURES = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 150},
+    "gemma2": MIXED | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 16},
+    "gemma3_text": MIXED | {"query_pre_attn_scalar": 16},
+    "gpt_oss": MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2},
+    "gpt2": {"num_key_value_heads": 2, "scale_attn_by_inverse_layer_idx": True},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+    },
+}
+
+
+def tiny(kind="llama", **changes):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, **COMMON | ARCHITECTURES.get(kind, {}) | changes)
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(DEVICE).eval().requires_grad_(False)
+
+
+def tokens(batch, length):
+    return torch.randint(2, 97, (batch, length), device=DEVICE)
