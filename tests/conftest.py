@@ -4,6 +4,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from kvquant.format.layout import FORMATS
+from kvquant.kernels import backends
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -22,11 +25,13 @@ def pytest_runtest_setup(item):
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["reference", "triton"])
+@pytest.fixture(params=backends.NAMES)
 def backend(request):
+    if request.param == "cpu" and torch.cuda.is_available():
+        pytest.skip("the tests' tensors are on the GPU: hide it with CUDA_VISIBLE_DEVICES=")
     return request.param
 
 
-@pytest.fixture(params=["int8", "fp8", "int4"])
+@pytest.fixture(params=list(FORMATS))
 def fmt(request):
     return request.param

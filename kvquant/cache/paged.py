@@ -107,7 +107,7 @@ class PagedQuantCache:
         return cls(format=format, **read_architecture(config).per_rank(tp).cache_arguments() | options)
 
     def _scratch_floats(self, shape: CacheShape) -> int:
-        return shape.partial_floats(1, self._card) if self.backend == "triton" else 0
+        return 0 if self.backend == "reference" else shape.partial_floats(1, self._card)
 
     def _make_plans(self, shape: CacheShape) -> list[Plan]:
         return [Plan(shape.max_seqs, shape.workers(x, self._card), x, self.device) for x in self._windows]

@@ -16,6 +16,8 @@ H100 = Card(132, 233_472)
 A100 = Card(108, 167_936)
 # The interpreter runs programs one by one: a few workers are enough to exercise the splits.
 INTERPRETER = Card(1, H100.shared_bytes)
+# Any CPU's threads share 256 pieces of work. With a fixed number, the result's bits do not depend on the threads.
+CPU = Card(32, 1 << 20)
 
 MAX_RESIDENT = 8  # one-warp programs of 255 registers that fit a processor
 

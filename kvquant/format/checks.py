@@ -14,6 +14,7 @@ FormatSpec = str | tuple[str, str]
 
 MAX_LAYERS = 1024
 MAX_HEADS = 1024
+MAX_HEAD_DIM = 256
 MAX_SEQS = 65_536
 MAX_CONTEXT = 2**27  # tokens in one sequence
 MAX_TOKENS = 2**31  # tokens in one pool
@@ -56,13 +57,13 @@ def parse_format(spec: Any) -> tuple[str, str]:
 
 
 def storable_head_dim(head_dim: int) -> bool:
-    return 32 <= head_dim <= 256 and head_dim % BLOCK == 0
+    return 32 <= head_dim <= MAX_HEAD_DIM and head_dim % BLOCK == 0
 
 
 def parse_record(head_dim: Any, spec: Any) -> Record:
     head_dim = whole("head_dim", head_dim)
     if not storable_head_dim(head_dim):
-        raise ValueError(f"head_dim must be a multiple of {BLOCK} from 32 to 256, got {head_dim}")
+        raise ValueError(f"head_dim must be a multiple of {BLOCK} from 32 to {MAX_HEAD_DIM}, got {head_dim}")
     return record_layout(head_dim, *parse_format(spec))
 
 

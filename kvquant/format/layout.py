@@ -19,6 +19,7 @@ MAX_GAIN = 1024.0
 SHORT_STEP = 16  # a sequence with more new tokens than this goes to the prefill kernel
 TASK_TOKENS = 4  # query tokens that share one pass of the decode kernel over the pages
 UNIT_TOKENS = 16  # unquantized tokens that weigh as much as a page when work is dealt
+PARTIAL_EXTRA = 4  # floats after a split's weighted values: the peak, the sum, and padding to 16 bytes
 
 
 @dataclass(frozen=True)
@@ -126,5 +127,5 @@ def plan_rows(max_seqs: int) -> int:
 
 
 def partial_width(head_dim: int) -> int:
-    """Floats in a split's result for one query head: weighted values, max, sum, and padding to 16 bytes."""
-    return head_dim + 4
+    """Floats in a split's result for one query head."""
+    return head_dim + PARTIAL_EXTRA

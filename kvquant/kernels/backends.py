@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from kvquant.format import cards
 from kvquant.format.layout import record_layout
+from kvquant.kernels import prompt
 from kvquant.kernels.calls import Options, Schedule, Storage
 from kvquant.kernels.reference import attention, tokens
 
@@ -21,25 +23,34 @@ class Backend(NamedTuple):
     card_of: Callable[[torch.device], cards.Card]
 
 
+NAMES = "triton", "cpu", "reference"
+_DEFAULTS = {"cuda": "triton", "cpu": "cpu"}  # by the type of device
+
+
 @cache
 def load(name: str) -> Backend:
+    """A compiled back end is imported only when it is asked for."""
     if name == "reference":
         return Backend(attention.attend, tokens.store, lambda device: cards.INTERPRETER)
+    package = "numba" if name == "cpu" else "triton"
     try:
-        from kvquant.kernels.triton import launch
+        import_module(package)
     except ImportError as error:
         raise ImportError(
-            "backend='triton' needs the triton package: install it, or pass backend='reference'"
+            f"backend={name!r} needs the {package} package ({error}): install it, or pass backend='reference'"
         ) from error
+    launch = import_module(f"kvquant.kernels.{name}.launch")
     return Backend(launch.attend, launch.store, launch.card_of)
 
 
 def choose(name: str | None, device: torch.device) -> str:
     """The back end's name, once it is known to run on `device`."""
     if name is None:
-        name = "triton" if device.type == "cuda" else "reference"
-    if name not in ("triton", "reference"):
-        raise ValueError(f"backend must be 'triton' or 'reference', got {name!r}")
+        name = _DEFAULTS.get(device.type, "reference")
+    if name not in NAMES:
+        raise ValueError(f"backend must be 'triton', 'cpu' or 'reference', got {name!r}")
+    if name == "cpu" and device.type != "cpu":
+        raise ValueError(f"backend='cpu' needs device 'cpu', got {device}")
     if name == "triton" and not torch.compiler.is_compiling():
         check_triton(device)
     return name
@@ -58,6 +69,25 @@ def check_triton(device: torch.device) -> None:
 
 def _outputs(q: Tensor, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
+
+
+def _run(
+    backend: Backend,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    storage: Storage,
+    schedule: Schedule,
+    options: Options,
+    out: Tensor,
+    lse: Tensor | None,
+    scratch: Tensor | None,
+) -> None:
+    if schedule.prompts and prompt.can_attend(q, max(schedule.prompts), options, lse):
+        prompt.attend(q, k, v, schedule.prompts, options.scale, out)
+        backend.store(k, v, storage, schedule)
+    else:
+        backend.attend(q, k, v, storage, schedule, options, out, lse, scratch)
 
 
 def attend(
@@ -80,7 +110,7 @@ def attend(
         )
     else:
         out, lse = _outputs(q, return_lse)
-        load(backend).attend(q, k, v, storage, schedule, options, out, lse, scratch)
+        _run(load(backend), q, k, v, storage, schedule, options, out, lse, scratch)
     return (out, lse) if return_lse else out
 
 

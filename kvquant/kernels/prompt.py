@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from itertools import groupby
+
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -15,7 +18,7 @@ def can_attend(q: Tensor, longest: int, options: Options, lse: Tensor | None) ->
     return plain and longest <= (options.window or longest) and not (q.is_cuda and q.dtype == torch.float32)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, batch: int, scale: float) -> None:
+def _attend_equal(q: Tensor, k: Tensor, v: Tensor, out: Tensor, batch: int, scale: float) -> None:
     """`batch` prompts of equal length, packed as [tokens, heads, head_dim]."""
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
         q, k, v = ((x if x.is_cuda else x.float()).contiguous().unflatten(0, (batch, -1)) for x in (q, k, v))
@@ -28,3 +31,14 @@ def attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, batch: int, scale: floa
         torch.add(
             result.transpose(1, 2), spoiled + 0 * q.sum(3, keepdim=True, dtype=torch.float32), out=out.view(q.shape)
         )
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, counts: Sequence[int], scale: float, out: Tensor) -> None:
+    """Packed prompts of these lengths. Neighbours of one length share a call."""
+    start = 0
+    for count, equal in groupby(counts):
+        batch = len(list(equal))
+        rows = slice(start, start + batch * count)
+        _attend_equal(q[rows], k[rows], v[rows], out[rows], batch, scale)
+        start = rows.stop
+    out[start:] = 0

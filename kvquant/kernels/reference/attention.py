@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from kvquant.format.layout import PAGE
-from kvquant.kernels import prompt
 from kvquant.kernels.calls import Options, Schedule, Storage
 from kvquant.kernels.reference.tokens import Entry, exact_tokens, read_pages, read_plan, write
 
@@ -86,9 +85,6 @@ def attend(
     with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
         for entry in entries:
             rows = slice(entry.row, entry.row + entry.tokens)
-            if append and entry.length == 0 and prompt.can_attend(q, entry.tokens, options, lse):
-                prompt.attend(q[rows], k[rows], v[rows], out[rows], 1, options.scale)
-                continue
             positions = (
                 range(entry.length, entry.length + entry.tokens) if append else [entry.length - 1] * entry.tokens
             )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import cache, lru_cache
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from torch import Tensor
 
 from kvquant.format import cards
 from kvquant.format.layout import PAGE, Record
-from kvquant.kernels import prompt
 from kvquant.kernels.calls import Options, Schedule, Storage
 from kvquant.kernels.triton import interpreter, settings
 from kvquant.kernels.triton.arguments import INTERPRETED, Outputs, Pointers, Spec, Strided
@@ -146,16 +144,7 @@ def attend(
     scratch: Tensor | None,
 ) -> None:
     """Attend into contiguous `out` and `lse`, then store k and v."""
-    if not (schedule.prompts and prompt.can_attend(q, max(schedule.prompts), options, lse)):
-        _run(q, k, v, storage, schedule, options, Outputs(out, lse), scratch)
-        return
-    end = 0
-    for count, equal in groupby(schedule.prompts):
-        batch = len(list(equal))
-        rows = slice(end, end := end + batch * count)
-        prompt.attend(q[rows], k[rows], v[rows], out[rows], batch, options.scale)
-    out[end:] = 0
-    store(k, v, storage, schedule)
+    _run(q, k, v, storage, schedule, options, Outputs(out, lse), scratch)
 
 
 def store(k: Tensor, v: Tensor, storage: Storage, schedule: Schedule) -> None:

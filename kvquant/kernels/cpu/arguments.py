@@ -1,0 +1,129 @@
+"""What the compiled loop is called with, how it reads a plan, and the memory that a thread works in."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from numba import float32, float64, int32, int64, uint8
+
+from kvquant.format.checks import MAX_HEAD_DIM
+from kvquant.format.layout import PAGE, PLAN_WIDTH, Column, Header
+from kvquant.kernels.cpu.functions import inline
+from kvquant.kernels.cpu.lanes import LANES
+from kvquant.kernels.cpu.pointers import Address, Pointer, Struct, view
+
+READ, MERGE, GATHER, APPEND = range(4)  # a step's phases, in order
+FLOAT32, BFLOAT16, FLOAT16 = range(3)
+
+COLUMNS = 32  # (token, query head) pairs that share one pass over the pages
+
+_BYTES, _FLOATS = Pointer(uint8), Pointer(float32)
+CALL = Struct(
+    "Call",
+    {
+        # Strides count elements.
+        **{"q": _BYTES, "q_token_stride": int64, "q_head_stride": int64, "q_channel_stride": int64},
+        **{"k": _BYTES, "k_token_stride": int64, "k_head_stride": int64, "k_channel_stride": int64},
+        **{"v": _BYTES, "v_token_stride": int64, "v_head_stride": int64, "v_channel_stride": int64},
+        **{"rows": int64, "q_heads": int64, "head_dim": int64, "dtype": int64, "element_bytes": int64},
+        **{"pages": _BYTES, "num_pages": int64, "kv_heads": int64, "record_size": int64},
+        **{"recent": _BYTES, "table": Pointer(int32), "table_width": int64},
+        **{"key_bits": int64, "key_floating": int64, "key_mid": float64, "value_codes": int64},
+        **{"value_bits": int64, "value_floating": int64, "value_top": float64, "scales": int64},
+        **{"plan": Pointer(int32), "task_tokens": int64},
+        # The threads' work areas, and three numbers: the next item of work, and where GATHER has got to.
+        **{"work": _FLOATS, "progress": Pointer(int64), "phase": int64},
+        # An option that is off is 0, and so is the address of a tensor that is absent.
+        **{"scale": float64, "softcap": float64, "window": int64, "sinks": _FLOATS, "slopes": _FLOATS},
+        **{"out": _FLOATS, "lse": _FLOATS, "partials": _FLOATS},
+    },
+)
+Call = Any  # a value of that type
+NEXT_ITEM, NEXT_TASK, NEXT_RECORD, GATHERED = range(4)  # the entries of `progress`
+
+TASKS, TOKENS, SHARE, APPENDS = map(int, Header)
+_SLOT, _LENGTH, _COUNT, _OFFSET, _ROW, _FIRST_PAGE, _PAGED, _UNIT = map(int, Column)
+
+
+class Span(NamedTuple):
+    """A row of the plan, which `layout.Column` describes, and the units of work that it spans."""
+
+    slot: int
+    length: int
+    tokens: int
+    offset: int
+    row: int
+    first_page: int
+    paged: int
+    first_unit: int
+    end_unit: int
+
+
+@inline
+def load_task(call: Call, index: int) -> Span:
+    """A sequence that q has too few rows for gets no tokens, so nothing reads past the inputs."""
+    row = call.plan + (index + 1) * PLAN_WIDTH
+    within = row[_ROW] - row[_OFFSET] + row[_COUNT] <= call.rows
+    return Span(
+        int64(row[_SLOT]),
+        int64(row[_LENGTH]),
+        int64(row[_COUNT] if within else 0),
+        int64(row[_OFFSET]),
+        int64(row[_ROW]),
+        int64(row[_FIRST_PAGE]),
+        int64(row[_PAGED]),
+        int64(row[_UNIT]),
+        int64(row[PLAN_WIDTH + _UNIT]),
+    )
+
+
+class Work(NamedTuple):
+    """A thread's buffers. All but the last three have a row for each column."""
+
+    queries: Address  # [head_dim]
+    placed: Address  # the same in the order of a key's places
+    acc: Address  # [head_dim]: the weighted values so far
+    operands: Address  # [head_dim]: folded queries
+    whole: Address  # [head_dim]: operands or weights, as 16-bit integers
+    scores: Address  # [PAGE], which turn into weights
+    totals: Address  # [LANES]: their sum is that of the weights so far
+    offsets: Address  # [LANES]: their sum belongs in every channel of acc
+    peaks: Address  # the greatest score so far
+    units: Address  # what the operand's numbers are multiples of
+    slopes: Address
+    positions: Address  # int32
+    scales: Address  # a record's
+    tokens: Address  # [LANES, head_dim]: exact keys or values
+    matrix: Address  # the codes or keys that the columns are multiplied with
+
+
+_WIDE = COLUMNS * MAX_HEAD_DIM
+WORK_FLOATS = 5 * _WIDE + COLUMNS * (PAGE + 2 * LANES + 4) + (3 + 2 * LANES) * MAX_HEAD_DIM + 2 * PAGE
+
+
+@inline
+def carve(start: Address, head_dim: int) -> Work:
+    """Divide WORK_FLOATS. A row of `whole` may also hold a page's weights, which take half of PAGE floats."""
+    wide = COLUMNS * head_dim
+    scores = start + 5 * wide
+    totals = scores + COLUMNS * PAGE
+    peaks = totals + 2 * COLUMNS * LANES
+    scales = peaks + 4 * COLUMNS
+    tokens = scales + (3 * head_dim + 2 * PAGE)
+    return Work(
+        start,
+        start + wide,
+        start + 2 * wide,
+        start + 3 * wide,
+        start + 4 * wide,
+        scores,
+        totals,
+        totals + COLUMNS * LANES,
+        peaks,
+        peaks + COLUMNS,
+        peaks + 2 * COLUMNS,
+        view(peaks + 3 * COLUMNS, int32),
+        scales,
+        tokens,
+        tokens + LANES * head_dim,
+    )

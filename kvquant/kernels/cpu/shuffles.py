@@ -1,0 +1,77 @@
+"""The operations that move numbers between lanes. Each is written as the pattern that LLVM has instructions for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from kvquant.kernels.cpu.lanes import FLOATS, INTEGERS, LANES, shuffle
+from kvquant.kernels.cpu.pointers import call_llvm
+
+PIECE_BITS = 128  # shuffles are cheap within a piece of this size, on every processor
+
+
+@intrinsic
+def rotate(_: Any, x: Any) -> Any:
+    """The orthonormal Hadamard transform of the 16 lanes."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        y, kind = args[0], args[0].type
+        for distance in 1, 2, 4, 8:
+            signs = kind([-1.0 if lane & distance else 1.0 for lane in range(LANES)])
+            partners = shuffle(builder, y, y, [lane ^ distance for lane in range(LANES)])
+            y = call_llvm(builder, "llvm.fmuladd.v16f32", kind, y, signs, partners)
+        return builder.fmul(y, kind([0.25] * LANES))
+
+    return FLOATS(FLOATS), build
+
+
+@intrinsic
+def pair_products(_: Any, a: Any, b: Any) -> Any:
+    """Each lane holds two 16-bit integers. The result is a.low * b.low + a.high * b.high."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        narrow, wide = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (16, 32))
+        products = builder.mul(*(builder.sext(builder.bitcast(x, narrow), wide) for x in args))
+        low, high = (shuffle(builder, products, products, list(range(first, 2 * LANES, 2))) for first in (0, 1))
+        return builder.add(low, high)
+
+    return INTEGERS(INTEGERS, INTEGERS), build
+
+
+def _interleave(builder: Any, a: Any, b: Any, size: int, first: int) -> Any:
+    """Within each piece of `size` lanes, half of a's and b's in turns, from lane `first` on."""
+    lanes = [piece + first + lane for piece in range(0, LANES, size) for lane in range(size // 2)]
+    return shuffle(builder, a, b, [lane + source for lane in lanes for source in (0, LANES)])
+
+
+def _join(builder: Any, pieces: list[Any]) -> Any:
+    if len(pieces) == 1:
+        return pieces[0]
+    low, high = _join(builder, pieces[: len(pieces) // 2]), _join(builder, pieces[len(pieces) // 2 :])
+    return shuffle(builder, low, high, list(range(2 * low.type.count)))
+
+
+@intrinsic
+def transpose_piece(_: Any, target: Any, target_stride: Any, source: Any, source_stride: Any) -> Any:
+    """One piece of each of 16 rows becomes as many rows of 16 as a piece has elements."""
+    size = PIECE_BITS // source.dtype.bitwidth
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def row(start: Any, stride: Any, index: int, count: int) -> Any:
+            address = builder.gep(start, [builder.mul(stride, cgutils.intp_t(index))])
+            return builder.bitcast(address, ir.VectorType(context.get_value_type(source.dtype), count).as_pointer())
+
+        pieces = [builder.load(row(args[2], args[3], index, size), align=1) for index in range(LANES)]
+        vectors = [_join(builder, pieces[index::size]) for index in range(size)]
+        for _ in range(size.bit_length() - 1):
+            pairs = zip(vectors[: size // 2], vectors[size // 2 :], strict=True)
+            vectors = [_interleave(builder, a, b, size, first) for a, b in pairs for first in (0, size // 2)]
+        for index, vector in enumerate(vectors):
+            builder.store(vector, row(args[0], args[1], index, LANES), align=1)
+
+    return types.void(source, types.intp, source, types.intp), build
