@@ -86,6 +86,7 @@ class Work(NamedTuple):
     operands: Address  # [head_dim]: folded queries
     whole: Address  # [head_dim]: operands or weights, as 16-bit integers
     scores: Address  # [PAGE], which turn into weights
+    starts: Address  # [LANES]: their sum belongs in every score of a page
     totals: Address  # [LANES]: their sum is that of the weights so far
     offsets: Address  # [LANES]: their sum belongs in every channel of acc
     peaks: Address  # the greatest score so far
@@ -98,7 +99,7 @@ class Work(NamedTuple):
 
 
 _WIDE = COLUMNS * MAX_HEAD_DIM
-WORK_FLOATS = 5 * _WIDE + COLUMNS * (PAGE + 2 * LANES + 4) + (3 + 2 * LANES) * MAX_HEAD_DIM + 2 * PAGE
+WORK_FLOATS = 5 * _WIDE + COLUMNS * (PAGE + 3 * LANES + 4) + (3 + 3 * LANES) * MAX_HEAD_DIM + 2 * PAGE
 
 
 @inline
@@ -106,7 +107,7 @@ def carve(start: Address, head_dim: int) -> Work:
     """Divide WORK_FLOATS. A row of `whole` may also hold a page's weights, which take half of PAGE floats."""
     wide = COLUMNS * head_dim
     scores = start + 5 * wide
-    totals = scores + COLUMNS * PAGE
+    totals = scores + COLUMNS * (PAGE + LANES)
     peaks = totals + 2 * COLUMNS * LANES
     scales = peaks + 4 * COLUMNS
     tokens = scales + (3 * head_dim + 2 * PAGE)
@@ -117,6 +118,7 @@ def carve(start: Address, head_dim: int) -> Work:
         start + 3 * wide,
         start + 4 * wide,
         scores,
+        scores + COLUMNS * PAGE,
         totals,
         totals + COLUMNS * LANES,
         peaks,

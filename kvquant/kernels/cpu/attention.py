@@ -19,10 +19,10 @@ from kvquant.kernels.cpu.lanes import LANES, full, load, store, sum_of
 from kvquant.kernels.cpu.numerics import FP32_MAX
 from kvquant.kernels.cpu.pages import attend_page
 from kvquant.kernels.cpu.pointers import Address, copy_bytes, is_set, view
-from kvquant.kernels.cpu.products import EXACT, Tile, multiply, transpose
-from kvquant.kernels.cpu.shuffles import rotate
+from kvquant.kernels.cpu.products import FLOAT, Tile, multiply, transpose
+from kvquant.kernels.cpu.shuffles import NORMALIZER, hadamard
 from kvquant.kernels.cpu.softmax import weigh, write_output
-from kvquant.kernels.cpu.tokens import load_exact, page_number, widen
+from kvquant.kernels.cpu.tokens import in_ring, load_exact, page_number, widen
 
 
 @jit
@@ -67,27 +67,26 @@ def _attend_pages(call: Call, work: Work, task: Span, head: int, columns: int, f
     for column in range(columns):
         offset = sum_of(load(work.offsets + column * LANES))
         for channel in range(column * call.head_dim, (column + 1) * call.head_dim, LANES):
-            store(work.acc + channel, rotate(load(work.acc + channel) + offset))
+            store(work.acc + channel, hadamard(load(work.acc + channel) + offset) * NORMALIZER)
 
 
 @inline
 def _attend_exact(call: Call, work: Work, task: Span, head: int, columns: int, start: int, end: int) -> None:
     """Add the unquantized tokens at positions [start, end), causally."""
-    dim, nothing = call.head_dim, view(work.matrix, uint8)
+    dim, pace = call.head_dim, 32 * call.element_bytes
+    keys, values = Tile(work.matrix, FLOAT, 32, dim, LANES, 1, 1), Tile(work.tokens, FLOAT, 32, LANES, dim, 1, 1)
     for column in range(columns):
         work.units[column] = 1
     for first in range(start, end, LANES):
         count = min(LANES, end - first)
         load_exact(call, work.tokens, task, head, 0, first, first + count)
         clear(work.tokens + count * dim, (LANES - count) * dim)
-        transpose(work.matrix, work.tokens, LANES, dim, EXACT)
+        transpose(work.matrix, work.tokens, LANES, dim)
         clear(work.scores, columns * LANES)
-        multiply(
-            work.scores, work.queries, work.units, columns, Tile(work.matrix, EXACT, 0, dim, LANES, 1, 1), nothing, 0
-        )
+        multiply(work.scores, work.queries, work.units, columns, keys, in_ring(call, task, head, 1, first), pace)
         weigh(call, work, columns, first, LANES)
         load_exact(call, work.tokens, task, head, 1, first, first + count)
-        multiply(work.acc, work.scores, work.units, columns, Tile(work.tokens, EXACT, 0, LANES, dim, 1, 1), nothing, 0)
+        multiply(work.acc, work.scores, work.units, columns, values, in_ring(call, task, head, 0, first + LANES), pace)
 
 
 @inline

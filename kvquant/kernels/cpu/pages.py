@@ -13,7 +13,6 @@ from kvquant.kernels.cpu.arguments import Call, Work
 from kvquant.kernels.cpu.functions import inline, jit
 from kvquant.kernels.cpu.lanes import (
     LANES,
-    Vector,
     convert,
     fma,
     full,
@@ -27,8 +26,8 @@ from kvquant.kernels.cpu.lanes import (
 )
 from kvquant.kernels.cpu.numerics import ROUNDER, from_fp16
 from kvquant.kernels.cpu.pointers import Address, view
-from kvquant.kernels.cpu.products import FP8, FP8_UNIT, INTEGER, Tile, multiply, transpose
-from kvquant.kernels.cpu.shuffles import rotate
+from kvquant.kernels.cpu.products import FP8_UNIT, HALF, INTEGER, Tile, multiply, transpose, transpose_fp8
+from kvquant.kernels.cpu.shuffles import NORMALIZER, hadamard
 from kvquant.kernels.cpu.softmax import weigh
 
 WHOLE_MAX = 32767.0  # 256 products of it with 8-bit codes just fit 32 bits
@@ -36,16 +35,16 @@ LEAST_PEAK = 1e-33  # its inverse, times WHOLE_MAX, is finite
 
 
 @inline
-def _round(whole: Address, numbers: Address, count: int, top: Vector) -> tuple[float, Vector]:
-    """Store `numbers`, none larger than `top`, as 16-bit multiples of a unit. Returns it, and their sums by lane."""
-    peak = largest(top)
-    inverse, sums = float32(WHOLE_MAX) / peak, full(0, float32)
-    for i in range(0, count, LANES):
-        rounded = fma(load(numbers + i), inverse, ROUNDER)
-        store(whole + i, convert(reinterpret(rounded, int32), int16))
-        sums += rounded - ROUNDER
-    unit = peak * float32(1 / WHOLE_MAX)
-    return unit, sums * unit
+def _round(work: Work, columns: int, numbers: Address, count: int, sums: Address, factor: float) -> None:
+    """Store `numbers` [columns, count] as 16-bit multiples of each column's unit. Add `factor` times them to `sums`."""
+    for column in range(columns):
+        unit = work.units[column]
+        inverse, total = float32(1) / unit, full(0, float32)
+        for i in range(column * count, (column + 1) * count, LANES):
+            rounded = fma(load(numbers + i), inverse, ROUNDER)
+            store(view(work.whole, int16) + i, convert(reinterpret(rounded, int32), int16))
+            total += rounded - ROUNDER
+        store(sums + column * LANES, fma(total, unit * float32(factor), load(sums + column * LANES)))
 
 
 @inline
@@ -58,16 +57,17 @@ def _fold_queries(call: Call, work: Work, columns: int) -> None:
         offset, top = full(0, float32), full(LEAST_PEAK, float32)
         for place in range(0, dim, LANES):
             q = load(placed + place)
-            x = rotate(q * load(gain + place)) * load(step + place)
+            x = hadamard(q * load(gain + place)) * load(step + place)
             store(folded + place, x)
             offset, top = fma(q, load(zero + place), offset), larger(top, magnitude(x))
-        if call.key_floating:
-            work.units[column] = FP8_UNIT
-        else:
-            # The centre is removed with the rounded operand that the codes meet, so that the roundings cancel.
-            work.units[column], sums = _round(view(work.whole, int16) + column * dim, folded, dim, top)
-            offset = fma(sums, -call.key_mid, offset)
-        start = full(sum_of(offset), float32)
+        store(work.starts + column * LANES, offset)
+        work.units[column] = float32(FP8_UNIT) if call.key_floating else largest(top) * float32(1 / WHOLE_MAX)
+    if not call.key_floating:
+        # The centre is removed with the rounded operand that the codes meet, so that the roundings cancel.
+        _round(work, columns, work.operands, dim, work.starts, -call.key_mid * NORMALIZER)
+    for column in range(columns):
+        work.units[column] *= float32(NORMALIZER)
+        start = full(sum_of(load(work.starts + column * LANES)), float32)
         for token in range(0, PAGE, LANES):
             store(work.scores + (column * PAGE + token), start)
 
@@ -76,7 +76,7 @@ def _fold_queries(call: Call, work: Work, columns: int) -> None:
 def _fold_weights(call: Call, work: Work, columns: int) -> None:
     """Make the operands of the value codes, and add up the part that no code changes."""
     zero = work.scales + 3 * call.head_dim
-    step = zero + PAGE
+    step, middle = zero + PAGE, 0.0 if call.value_floating else call.value_top / 2
     for column in range(columns):
         weights, offset = work.scores + column * PAGE, load(work.offsets + column * LANES)
         exact, top = full(0, float32), full(LEAST_PEAK, float32)
@@ -85,38 +85,41 @@ def _fold_weights(call: Call, work: Work, columns: int) -> None:
             x = weight * load(step + token)
             store(weights + token, x)
             offset, exact, top = fma(weight, load(zero + token), offset), exact + x, larger(top, x)
-        if call.value_floating:
-            work.units[column] = FP8_UNIT
-        else:
-            # What rounding took from the weights is given to the middle code, so that the error has no bias.
-            work.units[column], sums = _round(view(work.whole, int16) + column * PAGE, weights, PAGE, top)
-            offset = fma(exact - sums, call.value_top / 2, offset)
-        store(work.offsets + column * LANES, offset)
+        store(work.offsets + column * LANES, fma(exact, middle, offset))
+        work.units[column] = float32(FP8_UNIT) if call.value_floating else largest(top) * float32(1 / WHOLE_MAX)
+    if not call.value_floating:
+        # The middle code counts with the exact weights, so that their rounding leaves no bias.
+        _round(work, columns, work.scores, PAGE, work.offsets, -middle)
+
+
+@inline
+def _multiply_codes(
+    work: Work, columns: int, codes: Address, bits: int, floating: bool, dim: int, keys: bool, ahead: Address, pace: int
+) -> None:
+    """The folded queries times the key codes onto the scores, or the folded weights times the value codes onto acc."""
+    planes, cells = 16 // bits, PAGE * bits // 16
+    rows, length = (cells, dim) if keys else (dim, cells)
+    across, along = (planes, 1) if keys else (1, planes)
+    out, floats = (work.scores, work.operands) if keys else (work.acc, work.scores)
+    if floating:
+        transpose_fp8(work.matrix, codes, rows, length, keys)
+        tile = Tile(work.matrix, HALF, 16, length * along, rows * across, 1, 1)
+        multiply(out, floats, work.units, columns, tile, ahead, (pace + 1) // 2)
+    else:
+        transpose(work.matrix, codes, rows, length // 2)
+        tile = Tile(work.matrix, INTEGER, bits, length // 2, rows, across, along)
+        multiply(out, work.whole, work.units, columns, tile, ahead, pace)
 
 
 @jit
 def attend_page(call: Call, work: Work, columns: int, first: int, record: Address, ahead: Address) -> None:
     """Add the record of the tokens from position `first`. acc stays rotated. `ahead` is the record to be read next."""
-    dim, half = call.head_dim, call.record_size // 2
+    dim, values, half = call.head_dim, call.value_codes, call.record_size // 2
+    pace = half // dim + 1
     for i in range(0, 3 * dim + 2 * PAGE, LANES):
         store(work.scales + i, from_fp16(load(view(record + call.scales, int16) + i)))
-
     _fold_queries(call, work, columns)
-    planes, rows = 16 // call.key_bits, PAGE * call.key_bits // 16
-    if call.key_floating:
-        tile, operands = Tile(work.matrix, FP8, call.key_bits, dim, rows, planes, 1), work.operands
-    else:
-        tile, operands = Tile(work.matrix, INTEGER, call.key_bits, dim // 2, rows, planes, 1), work.whole
-    transpose(work.matrix, view(record, float32), tile.width, tile.depth, tile.kind)
-    multiply(work.scores, operands, work.units, columns, tile, ahead, half)
-
+    _multiply_codes(work, columns, record, call.key_bits, call.key_floating, dim, True, ahead, pace)
     weigh(call, work, columns, first, PAGE)
-
     _fold_weights(call, work, columns)
-    planes, rows = 16 // call.value_bits, PAGE * call.value_bits // 16
-    if call.value_floating:
-        tile, operands = Tile(work.matrix, FP8, call.value_bits, rows, dim, 1, planes), work.scores
-    else:
-        tile, operands = Tile(work.matrix, INTEGER, call.value_bits, rows // 2, dim, 1, planes), work.whole
-    transpose(work.matrix, view(record + call.value_codes, float32), tile.width, tile.depth, tile.kind)
-    multiply(work.acc, operands, work.units, columns, tile, ahead + half, half)
+    _multiply_codes(work, columns, record + values, call.value_bits, call.value_floating, dim, False, ahead + half, pace)

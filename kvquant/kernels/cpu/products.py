@@ -1,7 +1,7 @@
 """Multiplying a few rows by a tile of keys or values: nearly all of a step's time.
 
 A tile is transposed first, so that the lanes run over the results and no sum crosses them. Integer codes stay packed,
-and meet rows of 16-bit integers, two products a lane. FP8 codes and exact tokens meet rows of floats.
+and meet rows of 16-bit integers, two products a lane. FP8 codes become fp16 and meet floats, as exact tokens do.
 """
 
 from __future__ import annotations
@@ -11,13 +11,14 @@ from typing import NamedTuple
 from numba import float32, int16, int32
 
 from kvquant.kernels.cpu.functions import inline, jit
-from kvquant.kernels.cpu.lanes import LANES, convert, fma, full, load, store
+from kvquant.kernels.cpu.lanes import LANES, Vector, convert, fma, full, load, store
 from kvquant.kernels.cpu.numerics import from_fp16
 from kvquant.kernels.cpu.pointers import Address, prefetch, view
-from kvquant.kernels.cpu.shuffles import pair_products, transpose_piece
+from kvquant.kernels.cpu.shuffles import pair_products, transposed
 
-INTEGER, FP8, EXACT = range(3)  # what a tile holds: pairs of cells, single cells, or floats
+INTEGER, HALF, FLOAT = range(3)  # what a tile holds: pairs of cells, fp16 numbers or floats
 FP8_UNIT = 256.0  # an e4m3 code, moved into the bits of an fp16 number, is this much smaller
+_SIGN_AND_SEVEN_BITS = -0x4080
 ROWS = 4  # rows that share each unpacked vector. Their sums fill half of AVX2's registers
 
 
@@ -34,38 +35,57 @@ class Tile(NamedTuple):
 
 
 @jit
-def transpose(target: Address, source: Address, rows: int, length: int, kind: int) -> None:
-    """[rows, length] to [length, rows], in elements of 16 bits for FP8 and else of 32."""
+def transpose(target: Address, source: Address, rows: int, length: int) -> None:
+    """32-bit elements [rows, length] to [length, rows]."""
     for row in range(0, rows, LANES):
-        if kind == FP8:
-            to_cells, from_cells = view(target, int16) + row, view(source, int16) + row * length
-            for column in range(0, length, 8):
-                transpose_piece(to_cells + column * rows, rows, from_cells + column, length)
-        else:
-            to_words, from_words = view(target, int32) + row, view(source, int32) + row * length
-            for column in range(0, length, 4):
-                transpose_piece(to_words + column * rows, rows, from_words + column, length)
+        for column in range(0, length, 4):
+            piece = transposed(view(source, int32) + (row * length + column), length)
+            for i in range(4):
+                store(view(target, int32) + ((column + i) * rows + row), piece[i])
+
+
+@jit
+def transpose_fp8(target: Address, source: Address, rows: int, length: int, across: bool) -> None:
+    """Cells [rows, length] to fp16 [length, 2 * rows] with the planes side by side, or else [2 * length, rows]."""
+    stride, second_plane = (2 * rows, rows) if across else (rows, length * rows)
+    for row in range(0, rows, LANES):
+        for column in range(0, length, 8):
+            piece = transposed(view(source, int16) + (row * length + column), length)
+            for i in range(8):
+                halves = view(target, int16) + ((column + i) * stride + row)
+                store(halves, ((piece[i] << 8) >> 1) & _SIGN_AND_SEVEN_BITS)
+                store(halves + second_plane, (piece[i] >> 1) & _SIGN_AND_SEVEN_BITS)
 
 
 @inline
-def _multiply_rows(
-    rows: int, kind: int, out: Address, operand: Address, units: Address, tile: Tile, ahead: Address, pace: int
+def _add_scaled(
+    rows: int, out: Address, stride: int, units: Address, a: Vector, b: Vector, c: Vector, d: Vector
 ) -> None:
-    """`rows` and `kind` are constants at each call, so the branches on them are compiled out."""
-    stride, out_stride = tile.depth * tile.planes_along, tile.width * tile.planes_across
-    mask = ((1 << tile.bits) - 1) * 0x10001
+    store(out, fma(a, units[0], load(out)))
+    if rows > 1:
+        store(out + stride, fma(b, units[1], load(out + stride)))
+    if rows > 2:
+        store(out + 2 * stride, fma(c, units[2], load(out + 2 * stride)))
+    if rows > 3:
+        store(out + 3 * stride, fma(d, units[3], load(out + 3 * stride)))
+
+
+@inline
+def _multiply_integers(
+    rows: int, out: Address, operand: Address, units: Address, tile: Tile, ahead: Address, pace: int
+) -> None:
+    stride, mask = tile.depth * tile.planes_along, ((1 << tile.bits) - 1) * 0x10001
     for across in range(tile.planes_across):
         for strip in range(0, tile.width, LANES):
             a = b = c = d = full(0, int32)
-            w = x = y = z = full(0, float32)
-            for along in range(tile.planes_along):
-                shift = (across + along) * tile.bits
-                for k in range(tile.depth):
+            pairs = view(operand, int32)
+            for plane in range(across, across + tile.planes_along):
+                cells = view(tile.start, int32) + strip
+                for _ in range(tile.depth // 2):
                     prefetch(ahead)
                     ahead = ahead + pace
-                    cell, factors = k * tile.width + strip, operand + (along * tile.depth + k)
-                    if kind == INTEGER:
-                        codes, pairs = (load(view(tile.start, int32) + cell) >> shift) & mask, view(factors, int32)
+                    for _ in range(2):
+                        codes = (load(cells) >> plane * tile.bits) & mask
                         a += pair_products(codes, full(pairs[0], int32))
                         if rows > 1:
                             b += pair_products(codes, full(pairs[stride], int32))
@@ -73,57 +93,60 @@ def _multiply_rows(
                             c += pair_products(codes, full(pairs[2 * stride], int32))
                         if rows > 3:
                             d += pair_products(codes, full(pairs[3 * stride], int32))
-                        continue
-                    if kind == FP8:
-                        numbers = from_fp16(((load(view(tile.start, int16) + cell) << (8 - shift)) >> 1) & -0x4080)
-                    else:
-                        numbers = load(tile.start + cell)
-                    w = fma(numbers, factors[0], w)
-                    if rows > 1:
-                        x = fma(numbers, factors[stride], x)
-                    if rows > 2:
-                        y = fma(numbers, factors[2 * stride], y)
-                    if rows > 3:
-                        z = fma(numbers, factors[3 * stride], z)
-            if kind == INTEGER:
-                w, x, y, z = convert(a, float32), convert(b, float32), convert(c, float32), convert(d, float32)
-            sums = out + (across * tile.width + strip)
-            store(sums, fma(w, units[0], load(sums)))
-            if rows > 1:
-                store(sums + out_stride, fma(x, units[1], load(sums + out_stride)))
-            if rows > 2:
-                store(sums + 2 * out_stride, fma(y, units[2], load(sums + 2 * out_stride)))
-            if rows > 3:
-                store(sums + 3 * out_stride, fma(z, units[3], load(sums + 3 * out_stride)))
+                        cells, pairs = cells + tile.width, pairs + 1
+            w, x, y, z = convert(a, float32), convert(b, float32), convert(c, float32), convert(d, float32)
+            _add_scaled(rows, out + (across * tile.width + strip), tile.width * tile.planes_across, units, w, x, y, z)
 
 
 @inline
-def _multiply_some(
-    rows: int, kind: int, out: Address, operand: Address, units: Address, tile: Tile, ahead: Address, pace: int
+def _multiply_floats(
+    rows: int, halves: bool, out: Address, operand: Address, units: Address, tile: Tile, ahead: Address, pace: int
 ) -> None:
-    if rows == 1:
-        _multiply_rows(1, kind, out, operand, units, tile, ahead, pace)
-    elif rows == 2:
-        _multiply_rows(2, kind, out, operand, units, tile, ahead, pace)
-    elif rows == 3:
-        _multiply_rows(3, kind, out, operand, units, tile, ahead, pace)
+    for strip in range(0, tile.width, LANES):
+        a = b = c = d = full(0, float32)
+        for pair in range(0, tile.depth, 2):
+            prefetch(ahead)
+            ahead = ahead + pace
+            for k in range(pair, pair + 2):
+                at = k * tile.width + strip
+                numbers = from_fp16(load(view(tile.start, int16) + at)) if halves else load(tile.start + at)
+                a = fma(numbers, operand[k], a)
+                if rows > 1:
+                    b = fma(numbers, operand[tile.depth + k], b)
+                if rows > 2:
+                    c = fma(numbers, operand[2 * tile.depth + k], c)
+                if rows > 3:
+                    d = fma(numbers, operand[3 * tile.depth + k], d)
+        _add_scaled(rows, out + strip, tile.width, units, a, b, c, d)
+
+
+@inline
+def _multiply_rows(
+    rows: int, out: Address, operand: Address, units: Address, tile: Tile, ahead: Address, pace: int
+) -> None:
+    """`rows` is a constant at each call, so the branches on it are compiled out."""
+    if tile.kind == INTEGER:
+        _multiply_integers(rows, out, operand, units, tile, ahead, pace)
+    elif tile.kind == HALF:
+        _multiply_floats(rows, True, out, operand, units, tile, ahead, pace)
     else:
-        _multiply_rows(4, kind, out, operand, units, tile, ahead, pace)
+        _multiply_floats(rows, False, out, operand, units, tile, ahead, pace)
 
 
 @jit
-def multiply(
-    out: Address, operands: Address, units: Address, rows: int, tile: Tile, ahead: Address, ahead_bytes: int
-) -> None:
-    """out[row] += units[row] * operands[row] @ tile. The bytes at `ahead` are fetched evenly meanwhile."""
-    stride, out_stride = tile.depth * tile.planes_along, tile.width * tile.planes_across
-    pace = ahead_bytes * LANES // (stride * out_stride) + 1
+def multiply(out: Address, operands: Address, units: Address, rows: int, tile: Tile, ahead: Address, pace: int) -> None:
+    """out[row] += units[row] * operands[row] @ tile.
+
+    Meanwhile it fetches the memory that is needed next: `pace` bytes from `ahead` for every 32 cells that it reads.
+    """
     for row in range(0, rows, ROWS):
-        sums, operand, unit = out + row * out_stride, operands + row * stride, units + row
-        if tile.kind == INTEGER:
-            _multiply_some(rows - row, INTEGER, sums, operand, unit, tile, ahead, pace)
-        elif tile.kind == FP8:
-            _multiply_some(rows - row, FP8, sums, operand, unit, tile, ahead, pace)
+        sums, operand = out + row * tile.width * tile.planes_across, operands + row * tile.depth * tile.planes_along
+        if rows - row == 1:
+            _multiply_rows(1, sums, operand, units + row, tile, ahead, pace)
+        elif rows - row == 2:
+            _multiply_rows(2, sums, operand, units + row, tile, ahead, pace)
+        elif rows - row == 3:
+            _multiply_rows(3, sums, operand, units + row, tile, ahead, pace)
         else:
-            _multiply_some(rows - row, EXACT, sums, operand, unit, tile, ahead, pace)
+            _multiply_rows(4, sums, operand, units + row, tile, ahead, pace)
         pace = 0

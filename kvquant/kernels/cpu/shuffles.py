@@ -9,15 +9,16 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from kvquant.kernels.cpu.lanes import FLOATS, INTEGERS, LANES, shuffle
+from kvquant.kernels.cpu.lanes import FLOATS, INTEGERS, LANES, Lanes, shuffle
 from kvquant.kernels.cpu.pointers import call_llvm
 
+NORMALIZER = 0.25
 PIECE_BITS = 128  # shuffles are cheap within a piece of this size, on every processor
 
 
 @intrinsic
-def rotate(_: Any, x: Any) -> Any:
-    """The orthonormal Hadamard transform of the 16 lanes."""
+def hadamard(_: Any, x: Any) -> Any:
+    """The Hadamard transform of the 16 lanes. NORMALIZER times it is the format's `rotate`."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         y, kind = args[0], args[0].type
@@ -25,7 +26,7 @@ def rotate(_: Any, x: Any) -> Any:
             signs = kind([-1.0 if lane & distance else 1.0 for lane in range(LANES)])
             partners = shuffle(builder, y, y, [lane ^ distance for lane in range(LANES)])
             y = call_llvm(builder, "llvm.fmuladd.v16f32", kind, y, signs, partners)
-        return builder.fmul(y, kind([0.25] * LANES))
+        return y
 
     return FLOATS(FLOATS), build
 
@@ -57,21 +58,19 @@ def _join(builder: Any, pieces: list[Any]) -> Any:
 
 
 @intrinsic
-def transpose_piece(_: Any, target: Any, target_stride: Any, source: Any, source_stride: Any) -> Any:
-    """One piece of each of 16 rows becomes as many rows of 16 as a piece has elements."""
+def transposed(_: Any, source: Any, stride: Any) -> Any:
+    """The columns of one piece of each of 16 rows, as a tuple."""
     size = PIECE_BITS // source.dtype.bitwidth
+    result = types.UniTuple(Lanes(source.dtype), size)
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def row(start: Any, stride: Any, index: int, count: int) -> Any:
-            address = builder.gep(start, [builder.mul(stride, cgutils.intp_t(index))])
-            return builder.bitcast(address, ir.VectorType(context.get_value_type(source.dtype), count).as_pointer())
-
-        pieces = [builder.load(row(args[2], args[3], index, size), align=1) for index in range(LANES)]
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.VectorType(context.get_value_type(source.dtype), size).as_pointer()
+        rows = [builder.gep(args[0], [builder.mul(args[1], cgutils.intp_t(row))]) for row in range(LANES)]
+        pieces = [builder.load(builder.bitcast(row, kind), align=1) for row in rows]
         vectors = [_join(builder, pieces[index::size]) for index in range(size)]
         for _ in range(size.bit_length() - 1):
             pairs = zip(vectors[: size // 2], vectors[size // 2 :], strict=True)
             vectors = [_interleave(builder, a, b, size, first) for a, b in pairs for first in (0, size // 2)]
-        for index, vector in enumerate(vectors):
-            builder.store(vector, row(args[0], args[1], index, LANES), align=1)
+        return context.make_tuple(builder, result, vectors)
 
-    return types.void(source, types.intp, source, types.intp), build
+    return result(source, types.intp), build

@@ -7,7 +7,7 @@ import math
 from numba import float32
 
 from kvquant.kernels.cpu.arguments import Call, Work
-from kvquant.kernels.cpu.functions import jit
+from kvquant.kernels.cpu.functions import inline, jit
 from kvquant.kernels.cpu.lanes import (
     LANES,
     convert,
@@ -45,7 +45,7 @@ def _apply_options(call: Call, scores: Address, tokens: int, distance: int, slop
         store(scores + token, where(distances < 0, -math.inf, score))
 
 
-@jit
+@inline
 def weigh(call: Call, work: Work, columns: int, first: int, tokens: int) -> None:
     """Turn the scores [columns, tokens] of the keys from position `first` into weights, and update the sums."""
     for column in range(columns):
@@ -56,15 +56,20 @@ def weigh(call: Call, work: Work, columns: int, first: int, tokens: int) -> None
         top = full(work.peaks[column], float32)
         for token in range(0, tokens, LANES):
             top = larger(top, load(scores + token))
-        peak, totals = largest(top), load(work.totals + column * LANES)
+        peak = largest(top)
         if peak > work.peaks[column]:
             alpha = decay(call, work.peaks[column], peak)
-            work.peaks[column], totals = peak, totals * alpha
+            work.peaks[column] = peak
             store(work.offsets + column * LANES, load(work.offsets + column * LANES) * alpha)
             for channel in range(column * call.head_dim, (column + 1) * call.head_dim, LANES):
                 store(work.acc + channel, load(work.acc + channel) * alpha)
+            store(work.totals + column * LANES, load(work.totals + column * LANES) * alpha)
+    # A loop of its own, so that the processor need not wait for one column's peak before it starts the next.
+    factor = float32(call.scale * LOG2_E)
+    for column in range(columns):
+        scores, peak, totals = work.scores + column * tokens, work.peaks[column], load(work.totals + column * LANES)
         for token in range(0, tokens, LANES):
-            weight = exp2((load(scores + token) - peak) * (call.scale * LOG2_E))
+            weight = exp2((load(scores + token) - peak) * factor)
             store(scores + token, weight)
             totals += weight
         store(work.totals + column * LANES, totals)

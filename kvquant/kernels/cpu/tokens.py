@@ -61,7 +61,7 @@ def widen(call: Call, target: Address, source: Address, stride: int) -> None:
 
 
 @inline
-def _in_ring(call: Call, task: Span, head: int, values: int, position: int) -> Address:
+def in_ring(call: Call, task: Span, head: int, values: int, position: int) -> Address:
     ring = (task.slot * call.kv_heads + head) * 2 + values
     return call.recent + (ring * RING + position % RING) * call.head_dim * call.element_bytes
 
@@ -82,7 +82,7 @@ def load_exact(call: Call, target: Address, task: Span, head: int, values: int, 
     """Keys or values [end - start, head_dim]: from the ring before the step's first position, from its inputs after."""
     for position in range(start, end):
         if position < task.length:
-            source, stride = _in_ring(call, task, head, values, position), 1
+            source, stride = in_ring(call, task, head, values, position), 1
         else:
             source, stride = _in_inputs(call, task, head, values, position)
         widen(call, target + (position - start) * call.head_dim, source, stride)
@@ -127,5 +127,5 @@ def append(call: Call) -> None:
         for ring in range(2 * call.kv_heads if task.offset == 0 else 0):
             for position in range(max(task.length, end - RING), end):
                 source, stride = _in_inputs(call, task, ring // 2, ring % 2, position)
-                _copy_channels(call, _in_ring(call, task, ring // 2, ring % 2, position), source, stride)
+                _copy_channels(call, in_ring(call, task, ring // 2, ring % 2, position), source, stride)
         index = take_next(call.progress + NEXT_ITEM)
