@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -59,10 +58,16 @@ class QuantLayer(CacheLayerMixin):
         self.lazy_initialization(key_states, value_states)
         shape = batch, heads, self.get_mask_sizes(tokens)[0], head_dim
         self.new, self.added = (key_states, value_states), tokens
-        dense = functools.cache(self._dense)  # reading a page gives keys and values together
+        both: list[Tensor] = []
+
+        def dense(which: int) -> Tensor:
+            if not both:
+                both.extend(self._dense())  # reading a page gives keys and values together
+            return both[which]
+
         return (
-            Deferred((self, 0), lambda: dense()[0], shape, key_states.dtype, key_states.device),
-            Deferred((self, 1), lambda: dense()[1], shape, value_states.dtype, value_states.device),
+            Deferred((self, 0), lambda: dense(0), shape, key_states.dtype, key_states.device),
+            Deferred((self, 1), lambda: dense(1), shape, value_states.dtype, value_states.device),
         )
 
     def _dense(self) -> list[Tensor]:

@@ -78,7 +78,10 @@ class BatchPool:
         self.step = self.obstacle = self._packed = None
 
     def _pack(self, x: Tensor) -> Tensor:
-        tokens = x.transpose(1, 2).flatten(0, 1).to(self.paged.dtype)
+        """[batch, heads, tokens, head_dim] to the cache's rows. In decoding, each operation saved here shows."""
+        tokens = x.select(2, 0) if x.shape[2] == 1 else x.transpose(1, 2).flatten(0, 1)
+        if tokens.dtype != self.paged.dtype:
+            tokens = tokens.to(self.paged.dtype)
         return tokens if self._packed is None else tokens[self._packed]
 
     def store(self, index: int, k: Tensor, v: Tensor) -> None:

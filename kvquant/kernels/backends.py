@@ -14,6 +14,7 @@ from kvquant.format import cards
 from kvquant.format.layout import record_layout
 from kvquant.kernels import prompt
 from kvquant.kernels.calls import Options, Schedule, Storage
+from kvquant.kernels.cpu import threads
 from kvquant.kernels.reference import attention, tokens
 
 
@@ -25,6 +26,8 @@ class Backend(NamedTuple):
 
 NAMES = "triton", "cpu", "reference"
 _DEFAULTS = {"cuda": "triton", "cpu": "cpu"}  # by the type of device
+
+threads.prepare_for_forks()  # here, because a child may be the first to load the CPU back end
 
 
 @cache

@@ -12,34 +12,63 @@ from kvquant.kernels.cpu.functions import inline
 from kvquant.kernels.cpu.lanes import LANES
 from kvquant.kernels.cpu.pointers import Address, Pointer, Struct, view
 
-READ, MERGE, GATHER, APPEND = range(4)  # a step's phases, in order
+READ, FINISH, GATHER = range(3)  # a step's phases, in order
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 
 COLUMNS = 32  # (token, query head) pairs that share one pass over the pages
 
 _BYTES, _FLOATS = Pointer(uint8), Pointer(float32)
+# One layer's step. Strides count elements. An option that is off is 0, and so is an absent tensor's address.
 CALL = Struct(
     "Call",
-    {
-        # Strides count elements.
-        **{"q": _BYTES, "q_token_stride": int64, "q_head_stride": int64, "q_channel_stride": int64},
-        **{"k": _BYTES, "k_token_stride": int64, "k_head_stride": int64, "k_channel_stride": int64},
-        **{"v": _BYTES, "v_token_stride": int64, "v_head_stride": int64, "v_channel_stride": int64},
-        **{"rows": int64, "q_heads": int64, "head_dim": int64, "dtype": int64, "element_bytes": int64},
-        **{"pages": _BYTES, "num_pages": int64, "kv_heads": int64, "record_size": int64},
-        **{"recent": _BYTES, "table": Pointer(int32), "table_width": int64},
-        **{"key_bits": int64, "key_floating": int64, "key_mid": float64, "value_codes": int64},
-        **{"value_bits": int64, "value_floating": int64, "value_top": float64, "scales": int64},
-        **{"plan": Pointer(int32), "task_tokens": int64},
-        # The threads' work areas, and three numbers: the next item of work, and where GATHER has got to.
-        **{"work": _FLOATS, "progress": Pointer(int64), "phase": int64},
-        # An option that is off is 0, and so is the address of a tensor that is absent.
-        **{"scale": float64, "softcap": float64, "window": int64, "sinks": _FLOATS, "slopes": _FLOATS},
-        **{"out": _FLOATS, "lse": _FLOATS, "partials": _FLOATS},
-    },
+    q=_BYTES,
+    q_token_stride=int64,
+    q_head_stride=int64,
+    q_channel_stride=int64,
+    k=_BYTES,
+    k_token_stride=int64,
+    k_head_stride=int64,
+    k_channel_stride=int64,
+    v=_BYTES,
+    v_token_stride=int64,
+    v_head_stride=int64,
+    v_channel_stride=int64,
+    rows=int64,
+    q_heads=int64,
+    head_dim=int64,
+    dtype=int64,
+    element_bytes=int64,
+    pages=_BYTES,
+    num_pages=int64,
+    kv_heads=int64,
+    record_size=int64,
+    recent=_BYTES,
+    table=Pointer(int32),
+    table_width=int64,
+    key_bits=int64,
+    key_floating=int64,
+    key_mid=float64,
+    value_codes=int64,  # the byte of a record at which they start
+    value_bits=int64,
+    value_floating=int64,
+    value_top=float64,
+    scales=int64,  # the same
+    plan=Pointer(int32),
+    task_tokens=int64,
+    work=_FLOATS,  # each thread's area
+    progress=Pointer(int64),
+    scale=float64,
+    softcap=float64,
+    window=int64,
+    sinks=_FLOATS,
+    slopes=_FLOATS,
+    out=_BYTES,
+    lse=_FLOATS,
+    partials=_FLOATS,
 )
 Call = Any  # a value of that type
-NEXT_ITEM, NEXT_TASK, NEXT_RECORD, GATHERED = range(4)  # the entries of `progress`
+# The entries of `progress`. GATHER resumes at a task and one of its records.
+PHASE, NEXT_ITEM, FILLS_PAGES, NEXT_TASK, NEXT_RECORD, GATHERED = range(6)
 
 TASKS, TOKENS, SHARE, APPENDS = map(int, Header)
 _SLOT, _LENGTH, _COUNT, _OFFSET, _ROW, _FIRST_PAGE, _PAGED, _UNIT = map(int, Column)

@@ -3,82 +3,95 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 import threading
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from kvquant.format import cards
-from kvquant.format.layout import PAGE, Header, partial_width
+from kvquant.format.layout import PAGE, Record, partial_width
 from kvquant.kernels.calls import Options, Schedule, Storage
 from kvquant.kernels.cpu import arguments, compiled, threads
+from kvquant.kernels.cpu.arguments import FILLS_PAGES, GATHERED, NEXT_ITEM, NEXT_RECORD, NEXT_TASK, PHASE
 from kvquant.kernels.cpu.tokens import GATHERED_FLOATS
 from kvquant.kernels.reference import codec
 
-_Fields = arguments.CALL.as_ctypes()
+_CALL = struct.Struct(arguments.CALL.format)
 _DTYPES = {torch.float32: arguments.FLOAT32, torch.bfloat16: arguments.BFLOAT16, torch.float16: arguments.FLOAT16}
-_GATHER_FLOATS = GATHERED_FLOATS + 1024  # with a 64-bit row for each record
-PARALLEL_ELEMENTS = 1 << 15  # smaller inputs are merged and appended sooner than threads start
+_NO_OUTPUTS = (0,) * 8
+_GATHER_FLOATS = GATHERED_FLOATS + 1024  # with a 64-bit row number for each record
+PARALLEL_ELEMENTS = 1 << 15  # a smaller q is merged and appended sooner than threads start
 
 
-class _Memory(threading.local):
-    """The work areas of the steps that one Python thread runs, for any cache."""
+class _Workspace:
+    """The memory in which one Python thread's steps run, whichever cache they belong to."""
 
-    area = torch.empty(0, device="cpu")
-
-    def reserve(self, threads: int) -> Tensor:
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
         floats = max(threads * arguments.WORK_FLOATS, _GATHER_FLOATS)
-        if self.area.shape[0] < floats:
-            self.area = torch.empty(floats, dtype=torch.float32, device="cpu")
-        return self.area
+        self.area = torch.empty(floats, dtype=torch.float32, device="cpu")
+        self.progress = (ctypes.c_int64 * (GATHERED + 1))()
+        self.addresses = self.area.data_ptr(), ctypes.addressof(self.progress)
+
+    def run(self, phase: int, call: bytes, count: int) -> None:
+        self.progress[PHASE], self.progress[NEXT_ITEM] = phase, 0
+        threads.run(compiled.entry_point(), call, count)
+
+    def write_pages(self, call: bytes, storage: Storage) -> None:
+        """Quantize the records that the step fills, of all sequences together."""
+        record = storage.record
+        self.progress[NEXT_TASK] = self.progress[NEXT_RECORD] = 0
+        self.run(arguments.GATHER, call, 1)
+        while count := self.progress[GATHERED]:
+            tokens = self.area[: count * 2 * PAGE * record.head_dim].view(count, 2, PAGE, record.head_dim)
+            rows = self.area[GATHERED_FLOATS:_GATHER_FLOATS].view(torch.int64)[:count]
+            storage.pages.view(-1, record.size).index_copy_(0, rows, codec.encode(*tokens.unbind(1), record))
+            self.run(arguments.GATHER, call, 1)
 
 
-_memory = _Memory()
+_local = threading.local()
+
+
+def _workspace() -> _Workspace:
+    workspace, count = getattr(_local, "workspace", None), torch.get_num_threads()
+    if workspace is None or workspace.threads != count:
+        workspace = _local.workspace = _Workspace(count)
+    return workspace
 
 
 def card_of(device: torch.device) -> cards.Card:
     return cards.CPU
 
 
-class _Launch:
-    """One layer's step. It holds the tensors' addresses, so it must not outlive them."""
+@cache
+def _describe(record: Record) -> tuple[float, ...]:
+    keys, values = record.keys, record.values
+    return (
+        *(keys.bits, keys.floating, keys.mid, record.value_codes),
+        *(values.bits, values.floating, values.top, record.key_zero),
+    )
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, storage: Storage, schedule: Schedule) -> None:
-        pages, recent, table, record = self.storage = storage
-        self.threads = torch.get_num_threads()
-        self.light_threads = self.threads if q.numel() >= PARALLEL_ELEMENTS else 1
-        self.area = _memory.reserve(self.threads)
-        self.progress = (ctypes.c_int64 * 4)()
-        keys, values = record.keys, record.values
-        self.call = _Fields(
-            *(q.data_ptr(), *q.stride()),
-            *(k.data_ptr(), *k.stride()),
-            *(v.data_ptr(), *v.stride()),
-            *(*q.shape, _DTYPES[q.dtype], q.element_size()),
-            *(pages.data_ptr(), *pages.shape),
-            *(recent.data_ptr(), table.data_ptr(), table.shape[1]),
-            *(keys.bits, keys.floating, keys.mid, record.value_codes),
-            *(values.bits, values.floating, values.top, record.key_zero),
-            *(schedule.plan.data_ptr(), schedule.task_tokens),
-            *(self.area.data_ptr(), ctypes.addressof(self.progress)),
-        )
 
-    def run(self, phase: int, count: int) -> None:
-        self.call.phase, self.progress[arguments.NEXT_ITEM] = phase, 0
-        threads.run(compiled.entry_point().address, ctypes.addressof(self.call), count)
-
-    def write(self) -> None:
-        """Quantize the pages that the step fills. That needs the ring as it was, so the new tokens go there last."""
-        pages, record = self.storage.pages, self.storage.record
-        while True:
-            self.run(arguments.GATHER, 1)
-            count = self.progress[arguments.GATHERED]
-            if not count:
-                break
-            tokens = self.area[: count * 2 * PAGE * record.head_dim].view(count, 2, PAGE, -1)
-            rows = self.area[GATHERED_FLOATS:_GATHER_FLOATS].view(torch.int64)[:count]
-            pages.view(-1, record.size).index_copy_(0, rows, codec.encode(tokens[:, 0], tokens[:, 1], record))
-        self.run(arguments.APPEND, self.light_threads)
+def _run(q: Tensor, k: Tensor, v: Tensor, storage: Storage, schedule: Schedule, outputs: tuple[float, ...]) -> None:
+    """`outputs` are the fields of `arguments.CALL` from `scale` on."""
+    pages, recent, table, record = storage
+    workspace = _workspace()
+    call = _CALL.pack(
+        *(q.data_ptr(), *q.stride(), k.data_ptr(), *k.stride(), v.data_ptr(), *v.stride()),
+        *(*q.shape, _DTYPES[q.dtype], q.element_size()),
+        *(pages.data_ptr(), *pages.shape, recent.data_ptr(), table.data_ptr(), table.shape[1]),
+        *_describe(record),
+        *(schedule.plan.data_ptr(), schedule.task_tokens, *workspace.addresses),
+        *outputs,
+    )
+    if outputs is not _NO_OUTPUTS:
+        workspace.run(arguments.READ, call, workspace.threads)
+    workspace.progress[FILLS_PAGES] = 0
+    workspace.run(arguments.FINISH, call, workspace.threads if q.numel() >= PARALLEL_ELEMENTS else 1)
+    if workspace.progress[FILLS_PAGES]:
+        workspace.write_pages(call, storage)
 
 
 def _address(x: Tensor | None) -> int:
@@ -97,25 +110,16 @@ def attend(
     scratch: Tensor | None,
 ) -> None:
     """Attend into contiguous `out` and `lse`, then store k and v."""
-    launch = _Launch(q, k, v, storage, schedule)
-    call = launch.call
-    tasks = ctypes.c_int32.from_address(call.plan + 4 * Header.TASKS).value
-    floats = (schedule.workers + tasks) * schedule.task_tokens * call.q_heads * partial_width(call.head_dim)
-    if scratch is None or scratch.shape[0] < floats:
+    _, heads, head_dim = q.shape
+    tasks = ctypes.c_int32.from_address(schedule.plan.data_ptr() + 4 * arguments.TASKS).value
+    floats = (schedule.workers + tasks) * schedule.task_tokens * heads * partial_width(head_dim)
+    if scratch is None or scratch.numel() < floats:
         scratch = q.new_empty(floats, dtype=torch.float32)
-    wide = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
     sinks = None if options.sinks is None else options.sinks.float()
     slopes = None if options.slopes is None else options.slopes.float()
-
-    call.scale, call.softcap, call.window = options.scale, options.softcap or 0, options.window or 0
-    call.sinks, call.slopes = _address(sinks), _address(slopes)
-    call.out, call.lse, call.partials = wide.data_ptr(), _address(lse), scratch.data_ptr()
-    launch.run(arguments.READ, launch.threads)
-    launch.run(arguments.MERGE, launch.light_threads)
-    if wide is not out:
-        out.copy_(wide)
-    launch.write()
+    rules = options.scale, options.softcap or 0, options.window or 0, _address(sinks), _address(slopes)
+    _run(q, k, v, storage, schedule, (*rules, out.data_ptr(), _address(lse), scratch.data_ptr()))
 
 
 def store(k: Tensor, v: Tensor, storage: Storage, schedule: Schedule) -> None:
-    _Launch(k, k, v, storage, schedule).write()
+    _run(k, k, v, storage, schedule, _NO_OUTPUTS)

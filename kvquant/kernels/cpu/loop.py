@@ -12,13 +12,25 @@ import math
 from numba import float32
 
 from kvquant.format.layout import SHORT_STEP
-from kvquant.kernels.cpu.arguments import COLUMNS, NEXT_ITEM, SHARE, TASKS, TOKENS, Call, Work, load_task
+from kvquant.kernels.cpu.arguments import (
+    APPENDS,
+    COLUMNS,
+    FILLS_PAGES,
+    NEXT_ITEM,
+    SHARE,
+    TASKS,
+    TOKENS,
+    Call,
+    Work,
+    load_task,
+)
 from kvquant.kernels.cpu.attention import attend_tile, clear, partial_of
 from kvquant.kernels.cpu.functions import inline
-from kvquant.kernels.cpu.lanes import LANES, fma, load, store
+from kvquant.kernels.cpu.lanes import LANES, fma, full, load, store
 from kvquant.kernels.cpu.numerics import FP32_MAX
 from kvquant.kernels.cpu.pointers import is_set, take_next
 from kvquant.kernels.cpu.softmax import decay, write_output
+from kvquant.kernels.cpu.tokens import append, fills_page, narrow
 
 LEAST_SHARE = 16  # units. Starting and merging a share costs about as much as one
 
@@ -80,19 +92,26 @@ def _merge_row(call: Call, work: Work, row: int, token: int, first_part: int, en
 
 
 @inline
-def merge(call: Call, work: Work) -> None:
-    """Turn each short task's partial results into rows of the output. One more item clears the padding."""
+def finish(call: Call, work: Work) -> None:
+    """Merge each short task's partial results, and keep its tokens. One more item writes the padding's zeros."""
     tasks, share = call.plan[TASKS], _share(call)
     index = take_next(call.progress + NEXT_ITEM)
     while index < tasks:
         task = load_task(call, index)
-        first = task.first_unit // share
-        end = (task.end_unit + share - 1) // share if task.end_unit > task.first_unit else first
-        for token in range(min(task.tokens - task.offset, call.task_tokens) if task.tokens <= SHORT_STEP else 0):
-            _merge_row(call, work, task.row + token, token, first + index, end + index)
+        if is_set(call.out) and task.tokens <= SHORT_STEP:
+            first = task.first_unit // share
+            end = (task.end_unit + share - 1) // share if task.end_unit > task.first_unit else first
+            for token in range(min(task.tokens - task.offset, call.task_tokens)):
+                _merge_row(call, work, task.row + token, token, first + index, end + index)
+        if call.plan[APPENDS] and task.offset == 0:
+            if fills_page(task):
+                call.progress[FILLS_PAGES] = 1
+            else:
+                append(call, task)
         index = take_next(call.progress + NEXT_ITEM)
-    if index == tasks:
+    if is_set(call.out) and index == tasks:
         for pair in range(call.plan[TOKENS] * call.q_heads, call.rows * call.q_heads):
-            clear(call.out + pair * call.head_dim, call.head_dim)
+            for channel in range(0, call.head_dim, LANES):
+                narrow(call, pair * call.head_dim + channel, full(0, float32))
             if is_set(call.lse):
                 call.lse[pair] = -math.inf

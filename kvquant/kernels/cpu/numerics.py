@@ -10,7 +10,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from kvquant.kernels.cpu.functions import inline
-from kvquant.kernels.cpu.lanes import FLOATS, LANES, Lanes, Vector, convert, fma, magnitude, reinterpret, where
+from kvquant.kernels.cpu.lanes import FLOATS, LANES, Lanes, Vector, convert, fma, full, magnitude, reinterpret, where
 
 LOG2_E = 1.4426950408889634
 FP32_MAX = 3.4028234663852886e38
@@ -33,7 +33,7 @@ def _assemble_halves(bits: Vector) -> Vector:
     wide = convert(bits, int32)
     size = wide & 0x7FFF
     subnormal = reinterpret(convert(size, float32) * 2.0**-24, int32)
-    normal = (size << 13) + where(size < 0x7C00, 112 << 23, (size & 0) + (224 << 23))
+    normal = (size << 13) + where(size < 0x7C00, 112 << 23, full(224 << 23, int32))
     return reinterpret(where(size < 0x0400, subnormal, normal) | (wide & -(2**31)), float32)
 
 
@@ -45,6 +45,24 @@ def _converts_halves() -> bool:
 
 
 from_fp16 = _convert_halves if _converts_halves() else _assemble_halves
+
+
+@inline
+def to_fp16(x: Vector) -> Vector:
+    """The bits of the nearest fp16 number, ties to even."""
+    size = reinterpret(magnitude(x), int32)
+    subnormal = reinterpret(magnitude(x) + 0.5, int32) - 0x3F000000  # at 0.5, a float's last bit is worth 2^-24
+    normal = (size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13
+    beyond = where(size < 0x7F800001, 0x7C00, full(0x7E00, int32))  # infinity or NaN
+    bits = where(size < 113 << 23, subnormal, where(size < 143 << 23, normal, beyond))
+    return convert(bits | ((reinterpret(x, int32) >> 16) & 0x8000), int16)
+
+
+@inline
+def to_bf16(x: Vector) -> Vector:
+    """The bits of the nearest bf16 number, ties to even."""
+    bits = reinterpret(x, int32)
+    return convert(where((bits & 0x7FFFFFFF) < 0x7F800001, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0), int16)
 
 
 @inline

@@ -122,4 +122,6 @@ def attend_page(call: Call, work: Work, columns: int, first: int, record: Addres
     _multiply_codes(work, columns, record, call.key_bits, call.key_floating, dim, True, ahead, pace)
     weigh(call, work, columns, first, PAGE)
     _fold_weights(call, work, columns)
-    _multiply_codes(work, columns, record + values, call.value_bits, call.value_floating, dim, False, ahead + half, pace)
+    _multiply_codes(
+        work, columns, record + values, call.value_bits, call.value_floating, dim, False, ahead + half, pace
+    )

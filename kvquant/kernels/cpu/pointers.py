@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import operator
 from typing import Any
 
@@ -68,11 +67,11 @@ def copy_bytes(_: Any, target: Any, source: Any, count: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, pointer: Any) -> Any:
-    """Ask for a line to be brought into the second-level cache. Any address is safe."""
+    """Ask for a line to be brought into the cache. Any address is safe."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        read, second_level, data = map(cgutils.int32_t, (0, 2, 1))
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), args[0], read, second_level, data)
+        read, nearest, data = map(cgutils.int32_t, (0, 3, 1))
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), args[0], read, nearest, data)
 
     return types.void(pointer), build
 
@@ -91,15 +90,16 @@ def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
 
 
 class Struct(types.Type):
-    """The address of 8-byte fields that Python fills in through `ctypes`, and that compiled code reads by name."""
+    """The address of 8-byte fields that Python packs in order, and that compiled code reads by name."""
 
-    def __init__(self, name: str, fields: dict[str, Any]) -> None:
+    def __init__(self, name: str, **fields: Any) -> None:
         super().__init__(name)
         self.fields = fields
 
-    def as_ctypes(self) -> Any:
-        fields = [(name, ctypes.c_double if x == types.float64 else ctypes.c_int64) for name, x in self.fields.items()]
-        return type(self.name, (ctypes.Structure,), {"_fields_": fields})
+    @property
+    def format(self) -> str:
+        """For `struct.pack`."""
+        return "".join("d" if kind == types.float64 else "q" for kind in self.fields.values())
 
 
 register_model(Struct)(models.OpaqueModel)

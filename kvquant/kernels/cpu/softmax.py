@@ -23,6 +23,7 @@ from kvquant.kernels.cpu.lanes import (
 )
 from kvquant.kernels.cpu.numerics import LOG2_E, exp2, tanh
 from kvquant.kernels.cpu.pointers import Address, is_set
+from kvquant.kernels.cpu.tokens import narrow
 
 
 @jit
@@ -90,6 +91,6 @@ def write_output(call: Call, row: int, head: int, acc: Address, peak: float, tot
     total += sum_of(spoiled)
     index, factor = row * call.q_heads + head, kept / total if total != 0 else float32(0)  # 0: it saw nothing
     for channel in range(0, call.head_dim, LANES):
-        store(call.out + (index * call.head_dim + channel), load(acc + channel) * factor)
+        narrow(call, index * call.head_dim + channel, load(acc + channel) * factor)
     if is_set(call.lse):
         call.lse[index] = peak * call.scale + math.log(total)

@@ -6,11 +6,9 @@ from numba import float32, int16, int32, int64, uint8
 
 from kvquant.format.layout import PAGE, RING
 from kvquant.kernels.cpu.arguments import (
-    APPENDS,
     BFLOAT16,
     FLOAT32,
     GATHERED,
-    NEXT_ITEM,
     NEXT_RECORD,
     NEXT_TASK,
     TASKS,
@@ -19,9 +17,9 @@ from kvquant.kernels.cpu.arguments import (
     load_task,
 )
 from kvquant.kernels.cpu.functions import inline, jit
-from kvquant.kernels.cpu.lanes import LANES, convert, load, reinterpret, store
-from kvquant.kernels.cpu.numerics import from_fp16
-from kvquant.kernels.cpu.pointers import Address, copy_bytes, take_next, view
+from kvquant.kernels.cpu.lanes import LANES, Vector, convert, load, reinterpret, store
+from kvquant.kernels.cpu.numerics import from_fp16, to_bf16, to_fp16
+from kvquant.kernels.cpu.pointers import Address, copy_bytes, view
 
 GATHERED_FLOATS = 1 << 19  # keys and values that the encoder gets at once
 
@@ -61,6 +59,15 @@ def widen(call: Call, target: Address, source: Address, stride: int) -> None:
 
 
 @inline
+def narrow(call: Call, element: int, x: Vector) -> None:
+    """Store 16 elements of the output, in the model's dtype."""
+    if call.dtype == FLOAT32:
+        store(view(call.out, float32) + element, x)
+    else:
+        store(view(call.out, int16) + element, to_bf16(x) if call.dtype == BFLOAT16 else to_fp16(x))
+
+
+@inline
 def in_ring(call: Call, task: Span, head: int, values: int, position: int) -> Address:
     ring = (task.slot * call.kv_heads + head) * 2 + values
     return call.recent + (ring * RING + position % RING) * call.head_dim * call.element_bytes
@@ -88,21 +95,40 @@ def load_exact(call: Call, target: Address, task: Span, head: int, values: int, 
         widen(call, target + (position - start) * call.head_dim, source, stride)
 
 
+@inline
+def fills_page(task: Span) -> bool:
+    return task.length % PAGE + task.tokens >= PAGE
+
+
+@jit
+def append(call: Call, task: Span) -> None:
+    """Put the sequence's newest tokens in its ring."""
+    end = task.length + task.tokens
+    for ring in range(2 * call.kv_heads):
+        head, values = ring // 2, ring % 2
+        for position in range(max(task.length, end - RING), end):
+            source, stride = _in_inputs(call, task, head, values, position)
+            _copy_channels(call, in_ring(call, task, head, values, position), source, stride)
+
+
 @jit
 def gather(call: Call) -> None:
     """Copy out the next records that the step fills and the table keeps, for the encoder.
 
+    A page may start in the ring, so a sequence's new tokens go there only once its pages are copied.
     The work area gets their tokens [records, 2, PAGE, head_dim], and after GATHERED_FLOATS their rows in the pool.
     """
     floats, progress = 2 * PAGE * call.head_dim, call.progress
     rows, count = view(call.work + GATHERED_FLOATS, int64), 0
-    while progress[NEXT_TASK] < call.plan[TASKS] * call.plan[APPENDS] and (count + 1) * floats <= GATHERED_FLOATS:
+    while progress[NEXT_TASK] < call.plan[TASKS] and (count + 1) * floats <= GATHERED_FLOATS:
         task = load_task(call, progress[NEXT_TASK])
         index, head = (
             task.length // PAGE + progress[NEXT_RECORD] // call.kv_heads,
             progress[NEXT_RECORD] % call.kv_heads,
         )
         if task.offset > 0 or (index + 1) * PAGE > task.length + task.tokens:
+            if task.offset == 0 and fills_page(task):
+                append(call, task)
             progress[NEXT_TASK] += 1
             progress[NEXT_RECORD] = 0
             continue
@@ -115,17 +141,3 @@ def gather(call: Call) -> None:
             rows[count] = page * call.kv_heads + head
             count += 1
     progress[GATHERED] = count
-
-
-@jit
-def append(call: Call) -> None:
-    """Put each sequence's newest tokens in its ring."""
-    index = take_next(call.progress + NEXT_ITEM)
-    while index < call.plan[TASKS] * call.plan[APPENDS]:
-        task = load_task(call, index)
-        end = task.length + task.tokens
-        for ring in range(2 * call.kv_heads if task.offset == 0 else 0):
-            for position in range(max(task.length, end - RING), end):
-                source, stride = _in_inputs(call, task, ring // 2, ring % 2, position)
-                _copy_channels(call, in_ring(call, task, ring // 2, ring % 2, position), source, stride)
-        index = take_next(call.progress + NEXT_ITEM)

@@ -20,8 +20,11 @@ def rotate(x: Tensor) -> Tensor:
     """The orthonormal Hadamard transform of each block of 16 channels. It is its own inverse."""
     y = x.unflatten(-1, (-1, BLOCK)).movedim(-1, 0)  # the block's axis goes first, so that each sum runs over long rows
     for _ in range(4):
-        y = torch.cat([y[0::2] + y[1::2], y[0::2] - y[1::2]])
-    return y.movedim(0, -1).flatten(-2) * 0.25
+        even, odd = y[0::2], y[1::2]
+        y = y.new_empty(y.shape)
+        torch.add(even, odd, out=y[: BLOCK // 2])
+        torch.sub(even, odd, out=y[BLOCK // 2 :])
+    return y.movedim(0, -1).flatten(-2).mul_(0.25)
 
 
 @cache
