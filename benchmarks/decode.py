@@ -22,7 +22,7 @@ import torch
 from peers import PEERS, Candidate
 
 from kvquant import PagedQuantCache, ops
-from kvquant.measure.timing import Workload, copies_for, measure
+from kvquant.measure.timing import Workload, measure
 from kvquant.measure.workloads import Problem, kvquant_step
 from kvquant.ops.storage import parse_device
 
@@ -31,22 +31,17 @@ OURS = [
     Candidate("kvquant", name, "dynamic", [partial(kvquant_step, format=name, backend="triton")]) for name in FORMATS
 ]
 CANDIDATES = OURS + PEERS
-# A kernel that is this far from unquantized attention is wrong, and its time does not count.
-OUR_LIMITS = {"int4": 0.15, "int8": 0.01, "fp8": 0.055}
-PEER_LIMITS = {"bf16": 0.01, "int8": 0.03, "fp8": 0.1, "int4": 0.3}
 TIMEOUT = 300  # seconds for one kernel on one shape, compiles included
 
 
 @lru_cache(maxsize=1)
 def problem_of(case: grid.Case) -> Problem:
-    return Problem(case.lengths, *case.heads, parse_device(None), case.tokens)
+    return Problem(case.lengths, *case.heads, parse_device(None), case.tokens, cold=torch.cuda.is_available())
 
 
-def _measure(workload: Workload, steps: int) -> dict[str, float]:
+def _measure(workload: Workload) -> dict[str, float]:
     device = parse_device(None)
-    timing = (
-        measure(workload, device, steps) if device.type == "cuda" else measure(workload, device, steps=1, samples=1)
-    )
+    timing = measure(workload, device) if device.type == "cuda" else measure(workload, device, steps=1, samples=1)
     times = {"microseconds": timing.median, "fastest": timing.low, "slowest": timing.high}
     return {name: round(value, 2) for name, value in times.items()} | {
         "gb_per_second": float(f"{workload.bytes_read / timing.median / 1e3:.4g}")
@@ -56,14 +51,13 @@ def _measure(workload: Workload, steps: int) -> dict[str, float]:
 def time_candidate(index: int, case: grid.Case) -> dict[str, float]:
     """The candidate's fastest setting among those that give the right result."""
     candidate, results, failure = CANDIDATES[index], [], None
-    limit = (OUR_LIMITS if candidate in OURS else PEER_LIMITS)[candidate.format]
+    limit = (grid.OUR_LIMITS if candidate in OURS else grid.PEER_LIMITS)[candidate.format]
     for build in candidate.settings:
         try:
             workload, error = build(problem_of(case))
             if not error <= limit:
                 raise ArithmeticError(f"its error is {error:.3f}, above {limit}")
-            steps = 64 if candidate in OURS and case.tokens == 1 else 8
-            results.append(_measure(workload, steps) | {"error": round(error, 5)})
+            results.append(_measure(workload) | {"error": round(error, 5)})
         except Exception as caught:
             failure = failure if isinstance(caught, NotImplementedError) and failure else caught
         workload = None
@@ -79,12 +73,12 @@ def time_ceilings(prompt: int) -> dict[str, dict[str, float]]:
     problem = problem_of(grid.even("write", 1, prompt, grid.MAIN if prompt > grid.K else grid.TINY[0].heads))
     x = torch.randn(prompt * 8 * grid.K, device=problem.device)
     y = torch.empty_like(x)
-    reads = (_measure(Workload(read, 1, x.nbytes), 8) for read in (x.sum, x.amax))
+    reads = (_measure(Workload(read, 1, x.nbytes)) for read in (x.sum, x.amax))
     results = {
         "read": min(reads, key=lambda result: result["microseconds"]),
-        "copy": _measure(Workload(lambda: y.copy_(x), 1, 2 * x.nbytes), 8),
+        "copy": _measure(Workload(lambda: y.copy_(x), 1, 2 * x.nbytes)),
     }
-    inputs = [problem.context.clone() for _ in range(copies_for(problem.dense_bytes, problem.device))]
+    inputs = [problem.context.clone() for _ in range(problem.copies(problem.dense_bytes))]
     for name in FORMATS:
         cache = PagedQuantCache(
             len(inputs), problem.kv_heads, problem.head_dim, name, max_tokens=prompt, backend="triton"
@@ -95,9 +89,7 @@ def time_ceilings(prompt: int) -> dict[str, dict[str, float]]:
             for both, layer in zip(inputs, cache.layers, strict=True)
         ]
         moved = problem.dense_bytes + cache.layers[0].storage.pages.nbytes
-        results[f"write {name}"] = _measure(
-            Workload(lambda calls=calls: [call() for call in calls], len(calls), moved), 8
-        )
+        results[f"write {name}"] = _measure(Workload(lambda calls=calls: [call() for call in calls], len(calls), moved))
     return results
 
 

@@ -1,4 +1,4 @@
-"""The shapes that are timed."""
+"""The shapes that are timed, and the errors that they may have."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from typing import NamedTuple
 K = 1024
 MAIN = 32, 8, 128
 OTHER_HEADS = [(64, 8, 128), (28, 4, 128), (32, 32, 128), (8, 1, 128), (32, 8, 64), (32, 8, 256)]
+# A kernel that is this far from unquantized attention is wrong, and its time does not count.
+OUR_LIMITS = {"int4": 0.15, "int8": 0.01, "fp8": 0.055}
+PEER_LIMITS = {"bf16": 0.01, "int8": 0.03, "fp8": 0.1, "int4": 0.3}
 
 
 class Case(NamedTuple):
@@ -68,3 +71,18 @@ TINY = [
     even("drafts", 1, 170, _SMALL, tokens=4),
     even("chunk", 1, 170, _SMALL, tokens=20),
 ]
+
+# Batch x KV heads is even throughout, because SDPA on a CPU cannot divide one head between threads.
+CPU = [
+    *(even("large", 1, context * K) for context in (8, 16, 32, 128)),
+    even("short", 32, 512),
+    even("short", 1, K),
+    *(even("other heads", 2, 16 * K * MAIN[1] * MAIN[2] // (heads[1] * heads[2]), heads) for heads in OTHER_HEADS),
+    even("held out", 3, 10_000, (40, 8, 128)),
+    even("held out", 6, 5000, (24, 8, 96)),
+    even("held out", 20, 3000, (14, 2, 64)),
+    even("held out", 2, 20_000, (8, 4, 256)),
+    even("drafts", 1, 32_000 + 16, tokens=4),
+    even("chunk", 1, 8 * K, tokens=512),
+]
+CPU_TINY = [even("large", 1, 512, _SMALL), even("drafts", 1, 512, _SMALL, tokens=4)]

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kvquant.measure.timing import Workload, copies_for
-from kvquant.measure.workloads import Problem, sdpa_step
+from kvquant.measure.timing import Workload
+from kvquant.measure.workloads import SDPA_WAYS, Problem, sdpa_step
 
 Built = tuple[Workload, float]
 DTYPES = {"bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn, "int8": torch.int8, "int4": torch.uint8}
@@ -55,7 +55,7 @@ class Paging:
 
     def workload(self, tensors: list[Tensor], step: Callable[..., Tensor]) -> Built:
         size = sum(x.nbytes for x in tensors) * sum(self.problem.lengths) // (len(self.pages) * self.size)
-        copies = [tensors, *([x.clone() for x in tensors] for _ in range(copies_for(size, self.table.device) - 1))]
+        copies = [tensors, *([x.clone() for x in tensors] for _ in range(self.problem.copies(size) - 1))]
         return Workload(lambda: [step(*copy) for copy in copies], len(copies), size), self.problem.error(
             step(*tensors).float()
         )
@@ -78,9 +78,9 @@ def _one_token(problem: Problem) -> None:
         raise NotImplementedError("this call takes one token a sequence")
 
 
-def sdpa(backend: SDPBackend, fold: bool, problem: Problem) -> Built:
+def sdpa(backend: SDPBackend, way: str, problem: Problem) -> Built:
     with sdpa_kernel(backend):
-        workload, error = sdpa_step(problem, fold)
+        workload, error = sdpa_step(problem, way)
     run = workload.run
 
     def run_on_backend() -> None:
@@ -220,12 +220,8 @@ def _family(kernel: str, build: Any, formats: list[str], scales: str, settings: 
 
 
 PEERS = [
-    Candidate(
-        "sdpa-flash", "bf16", "none", [partial(sdpa, SDPBackend.FLASH_ATTENTION, fold) for fold in (False, True)]
-    ),
-    Candidate(
-        "sdpa-cudnn", "bf16", "none", [partial(sdpa, SDPBackend.CUDNN_ATTENTION, fold) for fold in (False, True)]
-    ),
+    Candidate("sdpa-flash", "bf16", "none", [partial(sdpa, SDPBackend.FLASH_ATTENTION, way) for way in SDPA_WAYS[:2]]),
+    Candidate("sdpa-cudnn", "bf16", "none", [partial(sdpa, SDPBackend.CUDNN_ATTENTION, way) for way in SDPA_WAYS[:2]]),
     *_family("flash-attention-3", flash_attention_3, ["bf16", "fp8"], "static", [128, 256]),
     *_family("lmdeploy-triton", lmdeploy_triton, ["int4", "int8"], "dynamic", [64, 128]),
     *_family("vllm-triton", vllm_triton, ["int4", "int8", "fp8", "bf16"], "dynamic", [16, 0]),

@@ -30,6 +30,10 @@ Plot = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also draw a plot, as .png, .svg or .pdf. Needs matplotlib.")
 ]
 Device = Annotated[str | None, typer.Option(help="A torch device. Default: cuda if there is one, else cpu.")]
+Backend = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="triton, cpu or reference. Default: triton on cuda, and cpu on a CPU."),
+]
 TextFile = Annotated[
     Path | None, typer.Option("--text", metavar="FILE", help="UTF-8 text. Default: Python's language reference.")
 ]

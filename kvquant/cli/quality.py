@@ -10,6 +10,7 @@ import typer
 from kvquant.cli import plots
 from kvquant.cli.common import (
     COUNT_HELP,
+    Backend,
     Device,
     Formats,
     Json,
@@ -68,6 +69,7 @@ def quality(
     ] = False,
     formats: Formats = None,
     device: Device = None,
+    backend: Backend = None,
     as_json: Json = False,
     plot: Plot = None,
 ) -> None:
@@ -82,6 +84,7 @@ def quality(
     from kvquant.ops.storage import parse_device
 
     where, words = parse_device(device), models.read_text(text)
+    backend = backends.choose(backend, where)
     network, tokenizer = models.load_model(model, where)
     models.check_context(network, length)
     ids, first = models.text_windows(tokenizer, words, count, length), min(256, length // 2)
@@ -90,18 +93,17 @@ def quality(
     from kvquant.measure.quality import CONTROL, compare, kvquant_caches
 
     with progress_bar() as start:
-        caches = kvquant_caches(network, [CONTROL, *names], by_layer=True)
+        caches = kvquant_caches(network, [CONTROL, *names], by_layer=True, backend=backend)
         results = [
             asdict(x) for x in compare(network, ids, caches, first=first, stepwise=stepwise, advance=start("Decoding"))
         ]
         if trials:
-            found = retrieve(
-                network, tokenizer, kvquant_caches(network, [CONTROL, *names]), length, trials, start("Pass keys")
-            )
+            caches = kvquant_caches(network, [CONTROL, *names], backend=backend)
+            found = retrieve(network, tokenizer, caches, length, trials, start("Pass keys"))
             results = [result | {"passkey": found[result["name"]]} for result in results]
     report = {"model": model, "dtype": str(network.dtype).removeprefix("torch."), "device": str(where)}
     details = {
-        "backend": backends.choose(None, where),
+        "backend": backend,
         "windows": count,
         "tokens": length,
         "first": first,

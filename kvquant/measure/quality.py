@@ -19,6 +19,7 @@ from kvquant.hf.attention import dense_attention
 from kvquant.measure.models import logits_of
 
 CONTROL = "unquantized"
+PLAIN = "bf16"
 BATCH = 4  # windows run together
 BLOCK = 64  # neighbouring positions are correlated, so the standard error is taken over blocks of them
 
@@ -55,11 +56,24 @@ class LayerErrors:
             self.squares[self._layer] += torch.stack([(out - want).square().sum(), want.square().sum()])
 
 
-def kvquant_caches(model: Any, formats: list[str], by_layer: bool = False) -> dict[str, CacheFactory]:
+class _RoundedCache(DynamicCache):
+    """A plain cache of bf16 numbers, whatever the model's dtype."""
+
+    def update(self, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return super().update(k.bfloat16().to(k.dtype), v.bfloat16().to(v.dtype), *args, **kwargs)
+
+
+def kvquant_caches(
+    model: Any, formats: list[str], by_layer: bool = False, backend: str | None = None
+) -> dict[str, CacheFactory]:
+    """A maker of caches for each format. CONTROL and PLAIN may stand among them."""
+
     def make(name: str) -> Any:
         if name == CONTROL:
             return DynamicCache(config=model.config)
-        cache = make_cache(model, name)
+        if name == PLAIN:
+            return _RoundedCache(config=model.config)
+        cache = make_cache(model, name, backend=backend)
         cache.observer = LayerErrors(model.config) if by_layer else None
         return cache
 

@@ -1,19 +1,18 @@
-"""Timing whole steps: under CUDA-graph replay with a cold L2 on a GPU, and by the clock elsewhere."""
+"""Timing whole steps with cold caches: under CUDA-graph replay on a GPU, and by the clock elsewhere."""
 
 from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from kvquant.format.layout import PAGE
-
-ROTATED_BYTES = 512 << 20  # ten times an H100's L2, and enough work per replay for the host to stay ahead
-MAX_COPIES = 1024
+# Each call reads data of its own until a run has read this much, as a model's layers do, so that no cache holds it.
+# On a GPU it is ten times an H100's L2, and enough work per replay for the host to stay ahead.
+ROTATED_BYTES = {"cuda": 512 << 20, "cpu": 256 << 20}
 
 
 class Timing(NamedTuple):
@@ -26,21 +25,30 @@ class Timing(NamedTuple):
 
 @dataclass
 class Workload:
-    """`run` makes `copies` calls, each on data of its own. Host planning in `before` and `rewind` is not timed."""
+    """`run` makes `copies` calls, each on data of its own.
+
+    `before` plans a run. It is timed only where the host does the work: a GPU is busy with the step before.
+    """
 
     run: Callable[[], object]
     copies: int
     bytes_read: int  # by one call
     before: Callable[[], object] = lambda: None  # each run
-    rewind: Callable[[], object] = lambda: None  # after each sample
+    rewind: Callable[[], object] = lambda: None  # before each sample
+    steps: int = 8  # runs in a sample
 
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
 
 
-def copies_for(size: int, device: torch.device) -> int:
-    return min(MAX_COPIES, -(-ROTATED_BYTES // size)) if device.type == "cuda" else 1
+def hardware_name(device: torch.device) -> str:
+    """What a reader needs to know about where a time was measured."""
+    if device.type != "cpu":
+        return device_name(device)
+    about, threads = torch.cpu.get_capabilities(), torch.get_num_threads()
+    name = about.get("cpu_name") or about["architecture"]
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {threads} thread{'s' * (threads > 1)}"
 
 
 def _graph_sampler(workload: Workload, steps: int) -> Callable[[], float]:
@@ -66,8 +74,8 @@ def _clock_sampler(workload: Workload, steps: int) -> Callable[[], float]:
     def sample() -> float:
         seconds = 0.0
         for _ in range(steps):
-            workload.before()
             start = time.perf_counter()
+            workload.before()
             workload.run()
             seconds += time.perf_counter() - start
         return seconds
@@ -75,14 +83,25 @@ def _clock_sampler(workload: Workload, steps: int) -> Callable[[], float]:
     return sample
 
 
-def measure(workload: Workload, device: torch.device, steps: int = PAGE, samples: int = 5) -> Timing:
-    """Each sample is the mean of `steps` runs. With 64 of them, every sequence fills one page, as it would in use."""
+def measure_together(
+    workloads: Sequence[Workload], device: torch.device, samples: int = 5, steps: int | None = None
+) -> list[Timing]:
+    """The workloads take turns, so that a change in the machine's load meets all alike. `steps` replaces their own."""
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        workload.before()
-        workload.run()  # compiles
-        sample = (_graph_sampler if device.type == "cuda" else _clock_sampler)(workload, steps)
-        times = []
+        samplers = []
+        for workload in workloads:
+            workload.before()
+            workload.run()  # compiles
+            sampler = _graph_sampler if device.type == "cuda" else _clock_sampler
+            samplers.append(sampler(workload, steps or workload.steps))
+        times: list[list[float]] = [[] for _ in workloads]
         for _ in range(samples):
-            workload.rewind()
-            times.append(1e6 * sample() / steps / workload.copies)
-    return Timing(statistics.median(times), min(times), max(times))
+            for workload, sample, found in zip(workloads, samplers, times, strict=True):
+                workload.rewind()
+                found.append(1e6 * sample() / (steps or workload.steps) / workload.copies)
+    return [Timing(statistics.median(found), min(found), max(found)) for found in times]
+
+
+def measure(workload: Workload, device: torch.device, steps: int | None = None, samples: int = 5) -> Timing:
+    """Each sample is the mean of the workload's runs, or of `steps` runs."""
+    return measure_together([workload], device, samples, steps)[0]

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from kvquant import ops
 from kvquant.cache.paged import PagedQuantCache
 from kvquant.format import checks
 from kvquant.format.layout import PAGE, ROLLBACK
 from kvquant.format.sizes import dense_bytes
-from kvquant.measure.timing import Workload, copies_for
+from kvquant.measure.timing import ROTATED_BYTES, Workload, measure
 from kvquant.ops.plan import paged_count
+
+MAX_COPIES = 1024
+SDPA_WAYS = "enable_gqa", "heads as rows", "heads as padded rows"
+PADDED_ROWS = 4  # with fewer, a CPU's BLAS can take a route that is twice as slow
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,12 @@ class Problem:
     head_dim: int
     device: torch.device
     tokens: int = 1
+    cold: bool = True  # whether to rotate through more memory than the processor's caches hold
+
+    def copies(self, size: int) -> int:
+        """How many copies of `size` bytes to rotate through."""
+        rotated = ROTATED_BYTES.get(self.device.type, 1) if self.cold else 1
+        return min(MAX_COPIES, -(-rotated // size))
 
     @property
     def dense_bytes(self) -> int:
@@ -64,12 +74,27 @@ class Problem:
         return float((last - self._expected).norm() / self._expected.norm())
 
 
+def _fill(cache: PagedQuantCache, lengths: dict[int, int], context: Tensor) -> None:
+    """Only the first layer quantizes. The others get its bytes."""
+    first, *others = cache.layers
+    for seq, length in lengths.items():
+        if length:
+            cache.begin_step({seq: length})
+            first.store(*context[:, :length])
+            for layer in others:
+                layer.rows = length
+    for layer in others:
+        layer.storage.pages.copy_(first.storage.pages)
+        layer.storage.recent.copy_(first.storage.recent)
+
+
 def kvquant_step(problem: Problem, format: str, backend: str | None = None) -> tuple[Workload, float]:
     """A whole step of the real cache, and its error. Decoding runs from 32 tokens before `lengths` to 32 after."""
     batch, tokens = len(problem.lengths), problem.tokens
     page_bytes = problem.kv_heads * checks.parse_record(problem.head_dim, format).size
+    ring_bytes = dense_bytes(1, problem.kv_heads, problem.head_dim, PAGE)  # the part of it that a step reads
     cache = PagedQuantCache(
-        copies_for(sum(problem.lengths) * page_bytes // PAGE, problem.device),
+        problem.copies(sum(problem.lengths) * page_bytes // PAGE + batch * ring_bytes),
         problem.kv_heads,
         problem.head_dim,
         format,
@@ -81,11 +106,7 @@ def kvquant_step(problem: Problem, format: str, backend: str | None = None) -> t
         backend=backend,
     )
     past = {cache.add_sequence(): length - tokens for length in problem.lengths}
-    for seq, length in past.items():
-        if length:
-            cache.begin_step({seq: length})
-            for layer in cache.layers:
-                layer.store(*problem.context[:, :length])
+    _fill(cache, past, problem.context)
     counts, (q, k, v) = dict.fromkeys(past, tokens), problem.inputs
     paged = sum(paged_count(length, 0) for length in past.values())
     bytes_read = (
@@ -114,31 +135,62 @@ def kvquant_step(problem: Problem, format: str, backend: str | None = None) -> t
         run()
 
     begin()
-    return Workload(run, len(cache.layers), bytes_read, begin, rewind), problem.error(run()[0])
+    # In 64 steps every sequence fills one page, as it would in use.
+    return Workload(run, len(cache.layers), bytes_read, begin, rewind, steps=PAGE), problem.error(run()[0])
 
 
-def sdpa_step(problem: Problem, fold: bool = True) -> tuple[Workload, float]:
-    """Append and attend on a dense bf16 cache. `fold` passes a group as query rows, which only one token allows."""
-    batch, length, tokens = len(problem.lengths), problem.lengths[0], problem.tokens
-    if set(problem.lengths) != {length} or (fold and tokens > 1):
-        raise NotImplementedError("dense SDPA takes even batches, and folds only one-token steps")
-    copies = copies_for(problem.dense_bytes, problem.device)
-    caches = [problem.context.transpose(1, 2)[:, None].repeat(1, batch, 1, 1, 1) for _ in range(copies)]
-    q, k, v = (x.unflatten(0, (batch, tokens)).transpose(1, 2) for x in problem.inputs)
-    new, mask = torch.stack([k, v]), None
-    if tokens > 1:
+def _dense_caches(problem: Problem) -> list[Tensor]:
+    """Copies of [2, batch, KV heads, length, head_dim]."""
+    if len(set(problem.lengths)) > 1:
+        raise NotImplementedError("dense SDPA takes even batches")
+    one = problem.context.transpose(1, 2)[:, None].expand(-1, len(problem.lengths), -1, -1, -1)
+    return [one.clone(memory_format=torch.contiguous_format) for _ in range(problem.copies(problem.dense_bytes))]
+
+
+@lru_cache(maxsize=1)
+def _causal_rows(tokens: int, group: int, length: int, device: torch.device) -> Tensor:
+    """The mask for a group's heads as rows. A model would build it once for all layers."""
+    hidden = torch.full((tokens, length), -torch.inf, dtype=torch.bfloat16, device=device)
+    return hidden.triu(length - tokens + 1).repeat(group, 1)
+
+
+def attend_densely(q: Tensor, k: Tensor, v: Tensor, way: str) -> Tensor:
+    """SDPA in one of SDPA_WAYS for q [batch, heads, tokens, head_dim]. The result reshapes to the packed rows."""
+    batch, _, tokens, head_dim = q.shape
+    if way == "enable_gqa":
         from torch.nn.attention.bias import causal_lower_right
 
-        mask = causal_lower_right(tokens, length)
+        mask = causal_lower_right(tokens, k.shape[2]) if tokens > 1 else None
+        return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2)
+    rows = q.reshape(batch, k.shape[1], -1, head_dim)
+    count = rows.shape[2]
+    if tokens > 1:
+        hidden = _causal_rows(tokens, count // tokens, k.shape[2], q.device)
+        return scaled_dot_product_attention(rows, k, v, hidden).reshape(q.shape).transpose(1, 2)
+    if way == "heads as rows" or count >= PADDED_ROWS:
+        return scaled_dot_product_attention(rows, k, v)
+    return scaled_dot_product_attention(pad(rows, (0, 0, 0, PADDED_ROWS - count)), k, v)[:, :, :count]
+
+
+def sdpa_step(problem: Problem, way: str, caches: list[Tensor] | None = None) -> tuple[Workload, float]:
+    """Append and attend on a dense bf16 cache that was allocated beforehand."""
+    caches = caches or _dense_caches(problem)
+    q, k, v = (x.unflatten(0, (-1, problem.tokens)).transpose(1, 2) for x in problem.inputs)
+    new = torch.stack([k, v])
 
     def step(cache: Tensor) -> Tensor:
-        cache[:, :, :, -tokens:] = new
-        if fold:
-            return scaled_dot_product_attention(
-                q.reshape(batch, problem.kv_heads, -1, problem.head_dim), cache[0], cache[1]
-            )
-        return scaled_dot_product_attention(q, cache[0], cache[1], mask, enable_gqa=True).transpose(1, 2)
+        cache[:, :, :, -problem.tokens :] = new
+        return attend_densely(q, cache[0], cache[1], way)
 
-    return Workload(lambda: [step(cache) for cache in caches], copies, problem.dense_bytes), problem.error(
-        step(caches[0])
-    )
+    workload = Workload(lambda: [step(cache) for cache in caches], len(caches), problem.dense_bytes)
+    return workload, problem.error(step(caches[0]))
+
+
+def fastest_sdpa_step(problem: Problem) -> tuple[Workload, float, str]:
+    """The step in whichever way is fastest here, its error, and the way."""
+    caches = _dense_caches(problem)
+    pads = problem.tokens == 1 and problem.q_heads < PADDED_ROWS * problem.kv_heads
+    ways = SDPA_WAYS if pads else SDPA_WAYS[:2]
+    steps = {way: sdpa_step(problem, way, caches) for way in ways}
+    best = min(ways, key=lambda way: measure(steps[way][0], problem.device, steps=1, samples=3).low)
+    return *steps[best], best

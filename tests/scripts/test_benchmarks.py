@@ -48,7 +48,7 @@ def test_throughput_gives_both_caches_the_same_memory(tmp_path):
 
 
 def test_generate(tmp_path):
-    sizes = "--context", 200, "--batch", 1, "--layers", 1, "--hidden", 64, "--new-tokens", 3
+    sizes = "--shapes", "1x200", "--layers", 1, "--hidden", 64, "--new-tokens", 3
     run_python("benchmarks/generate.py", *sizes, "--out", tmp_path)
     assert {"kvquant int4", "DynamicCache"} <= {row["cache"] for row in rows(tmp_path / "cpu-generate.csv")}
 

@@ -47,7 +47,7 @@ class _Workspace:
         while count := self.progress[GATHERED]:
             tokens = self.area[: count * 2 * PAGE * record.head_dim].view(count, 2, PAGE, record.head_dim)
             rows = self.area[GATHERED_FLOATS:_GATHER_FLOATS].view(torch.int64)[:count]
-            storage.pages.view(-1, record.size).index_copy_(0, rows, codec.encode(*tokens.unbind(1), record))
+            storage.pages.view(-1, record.size).index_copy_(0, rows, codec.encode(tokens[:, 0], tokens[:, 1], record))
             self.run(arguments.GATHER, call, 1)
 
 
