@@ -53,7 +53,7 @@ def time_case(case: grid.Case, builders: dict[tuple[str, str], Any], tiny: bool)
         limit = (grid.OUR_LIMITS if kernel == "kvquant" else grid.PEER_LIMITS)[format]
         if not error <= limit:
             raise SystemExit(f"{kernel} {format} is wrong on {case.heads}: its error is {error:.3f}, above {limit}")
-    timings = measure_together([workload for workload, _ in built.values()], CPU, samples=1 if tiny else 5)
+    timings = measure_together([workload for workload, _ in built.values()], CPU, samples=1 if tiny else 3)
     return {name: (timing, error) for (name, (_, error)), timing in zip(built.items(), timings, strict=True)}
 
 

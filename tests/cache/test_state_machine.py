@@ -140,7 +140,9 @@ class Machine(RuleBasedStateMachine):
             assert sorted([*pool.free, *held]) == list(range(len(pool.references)))
 
 
-@pytest.mark.parametrize(("backend", "examples", "steps"), [("reference", 80, 50), ("triton", 4, 20)])
+@pytest.mark.parametrize(("backend", "examples", "steps"), [("reference", 80, 50), ("cpu", 50, 50), ("triton", 4, 20)])
 def test_state_machine(backend, examples, steps):
+    if backend == "cpu" and torch.cuda.is_available():
+        pytest.skip("the tests' tensors are on the GPU")
     machine = type("Machine", (Machine,), {"backend": backend})
     run_state_machine_as_test(machine, settings=settings(max_examples=examples, stateful_step_count=steps))

@@ -1,7 +1,9 @@
 """The commands."""
 
 import json
+import re
 import sys
+from unittest import mock
 
 import pytest
 from harness import DEVICE, MODEL, run_python
@@ -9,12 +11,16 @@ from model_configs import DEEPSEEK, LLAMA_70B
 
 from kvquant import dense_bytes
 from kvquant.cli.app import main
+from kvquant.kernels import backends
+from kvquant.measure import timing
 
 SHAPE = "--layers", 80, "--kv-heads", 8, "--head-dim", 128
 
 
 @pytest.fixture
 def run(capsys, monkeypatch):
+    monkeypatch.setitem(timing.ROTATED_BYTES, "cpu", 1 << 20)
+
     def run(*arguments, code=0):
         monkeypatch.setattr(sys, "argv", ["kvquant", *map(str, arguments)])
         with pytest.raises(SystemExit) as stopped:
@@ -41,7 +47,7 @@ def small_model(tmp_path_factory):
 def test_estimate_from_a_shape_imports_nothing_heavy():
     script = f"""
 import sys
-sys.modules.update(dict.fromkeys(["torch", "numpy", "transformers"]))
+sys.modules.update(dict.fromkeys(["torch", "numba", "numpy", "transformers"]))
 sys.argv = {["kvquant", "estimate", *map(str, SHAPE), "--context", "4k", "--batch", "8"]}
 from kvquant.cli.app import main
 main()
@@ -94,6 +100,8 @@ def test_the_help_explains_k_and_m(run):
         (("estimate", "README.md"), "not valid JSON"),
         (("bench", "--format", "int2"), "format must be one of"),
         (("bench", "--synthetic", "--context", "8M", "--batch", "4k"), "must fit"),
+        (("bench", "--backend", "numba"), "backend must be 'triton', 'cpu' or 'reference', got 'numba'"),
+        (("quality", MODEL, "--backend", "fast"), "backend must be"),
         (("quality", MODEL, "--text", "missing.txt"), "missing.txt"),
         (("quality", MODEL, "--tokens", "10"), "--tokens must be from 192"),
     ],
@@ -107,17 +115,25 @@ def test_bad_input_gets_one_line(run, arguments, message):
 def test_bench_on_synthetic_data(run):
     report = json.loads(run("bench", "--synthetic", "--context", 512, "--batch", 1, "--format", "int4", "--json"))
     ours, dense = report["results"]
-    assert report["backend"] == ("triton" if DEVICE == "cuda" else "reference")
+    assert report["backend"] == ("triton" if DEVICE == "cuda" else "cpu")
     assert ours["dense_bytes"] == dense_bytes(32, 8, 128, 512)
     assert ours["bytes"] == 32 * 8 * (8 * 9216 + 65_536) + 8 * 4
     assert dense["gaussian_error"] < 0.01 < ours["gaussian_error"] < 0.15
     assert ours["microseconds"] > 0
+    assert report["verdict"][0].startswith("Choose int4")
+
+
+def test_bench_runs_the_back_end_that_it_is_given(run, monkeypatch):
+    monkeypatch.setattr(backends, "load", mock.Mock(wraps=backends.load))
+    out = run("bench", "--synthetic", "--context", 512, "--batch", 1, "--format", "int8", "--backend", "reference")
+    assert "with the PyTorch reference" in out
+    assert {call.args for call in backends.load.call_args_list} == {("reference",)}
 
 
 @pytest.mark.model
 def test_bench_on_a_model(run, small_model):
     out = run("bench", small_model, "--context", 256, "--batch", 2, "--format", "fp8,int8/int4")
-    for expected in str(small_model), "KL", "dense formula", "int8/int4", "microseconds", "Triton kernels":
+    for expected in str(small_model), "KL", "dense formula", "int8/int4", "microseconds", "plain bf16", "Choose ":
         assert expected in out
 
 
@@ -129,5 +145,5 @@ def test_quality(run, small_model, tmp_path):
     assert ours["kl"] > 0
     assert (len(ours["layer_errors"]), len(ours["passkey"])) == (2, 4)
     assert "<svg" in (tmp_path / "plot.svg").read_text()
-    assert "Pass keys found" in run(*options)
+    assert re.search("reference back end.*Pass keys found", run(*options, "--backend", "reference"), re.DOTALL)
     assert "at most the model's 2,048 positions" in run("quality", small_model, "--tokens", "4k", code=1)

@@ -12,8 +12,8 @@ from kvquant.kernels.reference import codec
 
 
 @pytest.mark.parametrize(("dim", "dtype"), [(128, torch.bfloat16), (80, torch.float32), (32, torch.float16)])
-def test_the_kernel_writes_its_twins_bytes(fmt, dim, dtype):
-    caches = [make_cache(backend, fmt, dim=dim, dtype=dtype) for backend in ("reference", "triton")]
+def test_the_kernel_writes_its_twins_bytes(backend, fmt, dim, dtype):
+    caches = [make_cache(name, fmt, dim=dim, dtype=dtype) for name in ("reference", backend)]
     _, k, v = peaked(caches[0], 256)
     k[64:128, :, 3] *= 40
     k[128:, :, 5] += 900

@@ -34,6 +34,15 @@ def test_decode_reports_missing_peers_and_carries_on(tmp_path):
     assert (tmp_path / "interpreter-decode.png").exists()
 
 
+def test_the_cpu_is_timed_beside_sdpa(tmp_path):
+    run_python("benchmarks/cpu.py", "--tiny", "--only", "kvquant|llama", "--out", tmp_path)
+    timings = rows(tmp_path / "cpu-decode.csv")
+    assert {("sdpa", "bf16", "1"), ("kvquant", "int4", "1"), ("kvquant", "fp8", "4")} <= {
+        (row["kernel"], row["format"], row["tokens"]) for row in timings
+    }
+    assert all(float(row["microseconds"]) > 0 for row in timings if row["kernel"] != "llama.cpp")
+
+
 def test_sweep(tmp_path):
     run_python("kernels/sweep.py", "--tiny", "--format", "int4", "--out", tmp_path, interpret=True)
     assert [float(row["microseconds"]) > 0 for row in rows(tmp_path / "interpreter-sweep.csv")] == [True] * 3

@@ -30,12 +30,14 @@ def _digest_of_sources() -> str:
 def _address_in_cache(function: Callable[..., None]) -> int | None:
     """`cfunc` would find it too, but only after importing all of Numba's compiler, which takes most of a second."""
     result = FunctionCache(function)._load_overload(_SIGNATURE, cpu_target.target_context)
-    return result and result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name)
+    if result is None:
+        return None
+    return int(result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name))
 
 
 @cache
 def entry_point() -> int:
-    """The address of a C function for `threads.run`."""
+    """The address of a C function for `threads.run`. Numba never unloads code, so it stays valid."""
 
     def run_phase(thread: int, end: int, call: Call) -> None:
         work = carve(call.work + thread * WORK_FLOATS, call.head_dim)

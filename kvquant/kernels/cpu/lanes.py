@@ -128,10 +128,12 @@ def store(_: Any, pointer: Any, x: Any) -> Any:
 
 @intrinsic
 def convert(_: Any, x: Any, dtype: Any) -> Any:
-    """Signed integers as floats, or as integers of another width."""
+    """Signed integers as floats, or as integers of another width. Floats may stay floats."""
     lanes = Lanes(dtype.instance_type)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if lanes == x:
+            return args[0]
         resize = builder.sext if lanes.dtype.bitwidth > x.dtype.bitwidth else builder.trunc
         return (builder.sitofp if lanes == FLOATS else resize)(args[0], context.get_value_type(lanes))
 

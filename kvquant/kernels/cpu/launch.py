@@ -77,9 +77,13 @@ def _describe(record: Record) -> tuple[float, ...]:
 def _run(q: Tensor, k: Tensor, v: Tensor, storage: Storage, schedule: Schedule, outputs: tuple[float, ...]) -> None:
     """`outputs` are the fields of `arguments.CALL` from `scale` on."""
     pages, recent, table, record = storage
+    q_ptr, k_ptr, v_ptr = q.data_ptr(), k.data_ptr(), v.data_ptr()
+    if not (q_ptr and k_ptr and v_ptr) and len(q):  # such as a DTensor
+        kinds = [type(x).__name__ for x in (q, k, v)]
+        raise TypeError(f"q, k and v must have memory of their own, got {kinds[0]}, {kinds[1]} and {kinds[2]}")
     workspace = _workspace()
     call = _CALL.pack(
-        *(q.data_ptr(), *q.stride(), k.data_ptr(), *k.stride(), v.data_ptr(), *v.stride()),
+        *(q_ptr, *q.stride(), k_ptr, *k.stride(), v_ptr, *v.stride()),
         *(*q.shape, _DTYPES[q.dtype], q.element_size()),
         *(pages.data_ptr(), *pages.shape, recent.data_ptr(), table.data_ptr(), table.shape[1]),
         *_describe(record),

@@ -32,7 +32,7 @@ from kvquant.kernels.cpu.pointers import is_set, take_next
 from kvquant.kernels.cpu.softmax import decay, write_output
 from kvquant.kernels.cpu.tokens import append, fills_page, narrow
 
-LEAST_SHARE = 16  # units. Starting and merging a share costs about as much as one
+LEAST_SHARE = 32  # units. Starting and merging a share costs about as much as one or two
 
 
 @inline

@@ -6,11 +6,11 @@ from typing import Any
 
 from llvmlite import ir
 from numba import float32, int16, int32
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from kvquant.kernels.cpu.functions import inline
 from kvquant.kernels.cpu.lanes import FLOATS, LANES, Lanes, Vector, convert, fma, full, magnitude, reinterpret, where
+from kvquant.kernels.cpu.target import CONVERTS_FP16
 
 LOG2_E = 1.4426950408889634
 FP32_MAX = 3.4028234663852886e38
@@ -37,14 +37,7 @@ def _assemble_halves(bits: Vector) -> Vector:
     return reinterpret(where(size < 0x0400, subnormal, normal) | (wide & -(2**31)), float32)
 
 
-def _converts_halves() -> bool:
-    """Where the processor cannot, LLVM calls a function that Numba does not link."""
-    triple, _, listed = cpu_target.target_context.codegen().magic_tuple()
-    features = listed.split(",")
-    return triple.startswith(("aarch64", "arm64")) or ("+f16c" in features and "-avx" not in features)
-
-
-from_fp16 = _convert_halves if _converts_halves() else _assemble_halves
+from_fp16 = _convert_halves if CONVERTS_FP16 else _assemble_halves
 
 
 @inline

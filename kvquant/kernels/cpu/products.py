@@ -15,11 +15,14 @@ from kvquant.kernels.cpu.lanes import LANES, Vector, convert, fma, full, load, s
 from kvquant.kernels.cpu.numerics import from_fp16
 from kvquant.kernels.cpu.pointers import Address, prefetch, view
 from kvquant.kernels.cpu.shuffles import pair_products, transposed
+from kvquant.kernels.cpu.target import WIDE_REGISTERS
 
 INTEGER, HALF, FLOAT = range(3)  # what a tile holds: pairs of cells, fp16 numbers or floats
 FP8_UNIT = 256.0  # an e4m3 code, moved into the bits of an fp16 number, is this much smaller
 _SIGN_AND_SEVEN_BITS = -0x4080
 ROWS = 4  # rows that share each unpacked vector. Their sums fill half of AVX2's registers
+
+Sums = tuple[Vector, Vector, Vector, Vector]  # one for each row
 
 
 class Tile(NamedTuple):
@@ -58,66 +61,83 @@ def transpose_fp8(target: Address, source: Address, rows: int, length: int, acro
 
 
 @inline
-def _add_scaled(
-    rows: int, out: Address, stride: int, units: Address, a: Vector, b: Vector, c: Vector, d: Vector
-) -> None:
-    store(out, fma(a, units[0], load(out)))
+def _add_pairs(rows: int, sums: Sums, codes: Vector, pairs: Address, stride: int) -> Sums:
+    a, b, c, d = sums
+    a += pair_products(codes, full(pairs[0], int32))
     if rows > 1:
-        store(out + stride, fma(b, units[1], load(out + stride)))
+        b += pair_products(codes, full(pairs[stride], int32))
     if rows > 2:
-        store(out + 2 * stride, fma(c, units[2], load(out + 2 * stride)))
+        c += pair_products(codes, full(pairs[2 * stride], int32))
     if rows > 3:
-        store(out + 3 * stride, fma(d, units[3], load(out + 3 * stride)))
+        d += pair_products(codes, full(pairs[3 * stride], int32))
+    return a, b, c, d
+
+
+@inline
+def _add_floats(rows: int, sums: Sums, numbers: Vector, factors: Address, stride: int) -> Sums:
+    a, b, c, d = sums
+    a = fma(numbers, factors[0], a)
+    if rows > 1:
+        b = fma(numbers, factors[stride], b)
+    if rows > 2:
+        c = fma(numbers, factors[2 * stride], c)
+    if rows > 3:
+        d = fma(numbers, factors[3 * stride], d)
+    return a, b, c, d
+
+
+@inline
+def _add_to_output(rows: int, out: Address, stride: int, units: Address, even: Sums, odd: Sums) -> None:
+    for row in range(rows):
+        total = even[row] + odd[row] if WIDE_REGISTERS else even[row]
+        store(out + row * stride, fma(convert(total, float32), units[row], load(out + row * stride)))
 
 
 @inline
 def _multiply_integers(
     rows: int, out: Address, operand: Address, units: Address, tile: Tile, ahead: Address, pace: int
 ) -> None:
-    stride, mask = tile.depth * tile.planes_along, ((1 << tile.bits) - 1) * 0x10001
+    stride, mask, zero = tile.depth * tile.planes_along, ((1 << tile.bits) - 1) * 0x10001, full(0, int32)
     for across in range(tile.planes_across):
         for strip in range(0, tile.width, LANES):
-            a = b = c = d = full(0, int32)
+            even = odd = zero, zero, zero, zero
             pairs = view(operand, int32)
             for plane in range(across, across + tile.planes_along):
-                cells = view(tile.start, int32) + strip
+                cells, shift = view(tile.start, int32) + strip, plane * tile.bits
                 for _ in range(tile.depth // 2):
                     prefetch(ahead)
-                    ahead = ahead + pace
-                    for _ in range(2):
-                        codes = (load(cells) >> plane * tile.bits) & mask
-                        a += pair_products(codes, full(pairs[0], int32))
-                        if rows > 1:
-                            b += pair_products(codes, full(pairs[stride], int32))
-                        if rows > 2:
-                            c += pair_products(codes, full(pairs[2 * stride], int32))
-                        if rows > 3:
-                            d += pair_products(codes, full(pairs[3 * stride], int32))
-                        cells, pairs = cells + tile.width, pairs + 1
-            w, x, y, z = convert(a, float32), convert(b, float32), convert(c, float32), convert(d, float32)
-            _add_scaled(rows, out + (across * tile.width + strip), tile.width * tile.planes_across, units, w, x, y, z)
+                    even = _add_pairs(rows, even, (load(cells) >> shift) & mask, pairs, stride)
+                    codes = (load(cells + tile.width) >> shift) & mask
+                    if WIDE_REGISTERS:
+                        odd = _add_pairs(rows, odd, codes, pairs + 1, stride)
+                    else:
+                        even = _add_pairs(rows, even, codes, pairs + 1, stride)
+                    cells, pairs, ahead = cells + 2 * tile.width, pairs + 2, ahead + pace
+            _add_to_output(rows, out + (across * tile.width + strip), tile.width * tile.planes_across, units, even, odd)
+
+
+@inline
+def _load_numbers(tile: Tile, halves: bool, index: int) -> Vector:
+    return from_fp16(load(view(tile.start, int16) + index)) if halves else load(tile.start + index)
 
 
 @inline
 def _multiply_floats(
     rows: int, halves: bool, out: Address, operand: Address, units: Address, tile: Tile, ahead: Address, pace: int
 ) -> None:
+    zero = full(0, float32)
     for strip in range(0, tile.width, LANES):
-        a = b = c = d = full(0, float32)
-        for pair in range(0, tile.depth, 2):
+        even = odd = zero, zero, zero, zero
+        for k in range(0, tile.depth, 2):
             prefetch(ahead)
+            even = _add_floats(rows, even, _load_numbers(tile, halves, k * tile.width + strip), operand + k, tile.depth)
+            numbers = _load_numbers(tile, halves, (k + 1) * tile.width + strip)
+            if WIDE_REGISTERS:
+                odd = _add_floats(rows, odd, numbers, operand + (k + 1), tile.depth)
+            else:
+                even = _add_floats(rows, even, numbers, operand + (k + 1), tile.depth)
             ahead = ahead + pace
-            for k in range(pair, pair + 2):
-                at = k * tile.width + strip
-                numbers = from_fp16(load(view(tile.start, int16) + at)) if halves else load(tile.start + at)
-                a = fma(numbers, operand[k], a)
-                if rows > 1:
-                    b = fma(numbers, operand[tile.depth + k], b)
-                if rows > 2:
-                    c = fma(numbers, operand[2 * tile.depth + k], c)
-                if rows > 3:
-                    d = fma(numbers, operand[3 * tile.depth + k], d)
-        _add_scaled(rows, out + strip, tile.width, units, a, b, c, d)
+        _add_to_output(rows, out + strip, tile.width, units, even, odd)
 
 
 @inline
