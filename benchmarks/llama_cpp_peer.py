@@ -18,8 +18,8 @@ import torch
 
 from kvquant.measure.timing import Timing
 
-FORMATS = "q4_0", "q8_0", "f16"
-LONGEST = 16 * grid.K  # llama-bench reaches a depth by attending to all of it, which takes minutes
+FORMATS = "q4_0", "q8_0"
+LONGEST = 8 * grid.K  # llama-bench reaches a depth by attending to all of it, which takes minutes
 WIDTH, VOCABULARY, TOKENS = 256, 256, 32
 
 
@@ -66,7 +66,6 @@ def write_model(path: Path, q_heads: int, kv_heads: int, head_dim: int) -> None:
 
 
 def time_attention(case: grid.Case, format: str) -> Timing:
-    """With the faster of its two attentions. Only flash attention reads quantized values."""
     deep = case.lengths[0]
     shallow = deep // 16
     options = {
@@ -75,7 +74,7 @@ def time_attention(case: grid.Case, format: str) -> Timing:
         "--n-depth": f"{shallow},{deep}",
         "--cache-type-k": format,
         "--cache-type-v": format,
-        "--flash-attn": "0,1" if format == "f16" else "1",
+        "--flash-attn": 1,  # its other attention cannot read quantized values
         "--threads": torch.get_num_threads(),
         "--n-gpu-layers": 0,
         "--output": "json",
@@ -85,10 +84,7 @@ def time_attention(case: grid.Case, format: str) -> Timing:
         write_model(model, *case.heads)
         command = ["llama-bench", "--model", model, *(str(x) for pair in options.items() for x in pair)]
         runs = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
-    samples = {(run["flash_attn"], run["n_depth"]): [1e-3 * x / TOKENS for x in run["samples_ns"]] for run in runs}
-    timings = []
-    for flash in {flash for flash, _ in samples}:
-        base = statistics.median(samples[flash, shallow])
-        times = [(x - base) * deep / (deep - shallow) for x in samples[flash, deep]]
-        timings.append(Timing(statistics.median(times), min(times), max(times)))
-    return min(timings)
+    samples = {run["n_depth"]: [1e-3 * x / TOKENS for x in run["samples_ns"]] for run in runs}
+    base = statistics.median(samples[shallow])
+    times = [(x - base) * deep / (deep - shallow) for x in samples[deep]]
+    return Timing(statistics.median(times), min(times), max(times))
