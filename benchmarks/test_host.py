@@ -1,6 +1,6 @@
 """Host time of every public call, small and large: python -m pytest benchmarks
 
-"large" has ten times the sequences, each ten times as long. Attention runs on the CPU reference, except
+"large" has ten times the sequences, each ten times as long. Attention runs on the CPU back end, except
 in `test_triton_layer_call`, where the real launcher runs and the driver is a stand-in.
 """
 
