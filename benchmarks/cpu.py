@@ -44,7 +44,9 @@ def sdpa_step(problem: Problem) -> tuple[Workload, float]:
 
 def time_case(case: grid.Case, builders: dict[tuple[str, str], Any], tiny: bool) -> dict[tuple[str, str], Any]:
     """Each kernel's timing and error. A wrong kernel ends the run."""
-    problem = Problem(case.lengths, *case.heads, CPU, case.tokens, cold=not tiny)
+    problem = Problem(
+        case.lengths, *case.heads, CPU, case.tokens, cold=not tiny and case.group != "chunk"
+    )  # it is bound by arithmetic
     built = {}
     for (kernel, format), build in builders.items():
         if kernel == "QuantizedCache" and case.group not in ("large", "short"):
@@ -53,7 +55,8 @@ def time_case(case: grid.Case, builders: dict[tuple[str, str], Any], tiny: bool)
         limit = (grid.OUR_LIMITS if kernel == "kvquant" else grid.PEER_LIMITS)[format]
         if not error <= limit:
             raise SystemExit(f"{kernel} {format} is wrong on {case.heads}: its error is {error:.3f}, above {limit}")
-    timings = measure_together([workload for workload, _ in built.values()], CPU, samples=1 if tiny else 3)
+    steps = 1 if case.group == "chunk" else None
+    timings = measure_together([workload for workload, _ in built.values()], CPU, 1 if tiny else 3, steps)
     return {name: (timing, error) for (name, (_, error)), timing in zip(built.items(), timings, strict=True)}
 
 
@@ -108,7 +111,7 @@ def main() -> None:
         rows += [describe(case, name, timing, error, dense) for name, (timing, error) in results.items()]
         ratios = (f"{' '.join(name)} {dense / timing.median:.2f}x" for name, (timing, _) in results.items())
         print(f"{len(case.lengths)} x {case.lengths[0]}, {case.heads}, {dense:,.0f} us:", ", ".join(ratios), flush=True)
-    checkout.write_csv(args.out / "cpu-decode.csv", rows)
+        checkout.write_csv(args.out / "cpu-decode.csv", rows)
 
 
 if __name__ == "__main__":
