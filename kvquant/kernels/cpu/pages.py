@@ -23,6 +23,7 @@ from kvquant.kernels.cpu.lanes import (
     reinterpret,
     store,
     sum_of,
+    where,
 )
 from kvquant.kernels.cpu.numerics import ROUNDER, from_fp16
 from kvquant.kernels.cpu.pointers import Address, view
@@ -35,16 +36,21 @@ LEAST_PEAK = 1e-33  # its inverse, times WHOLE_MAX, is finite
 
 
 @inline
-def _round(work: Work, columns: int, numbers: Address, count: int, sums: Address, factor: float) -> None:
-    """Store `numbers` [columns, count] as 16-bit multiples of each column's unit. Add `factor` times them to `sums`."""
+def _round(
+    work: Work, columns: int, numbers: Address, count: int, sums: Address, centres: Address, stride: int
+) -> None:
+    """Store `numbers` [columns, count] as 16-bit multiples of each column's unit.
+
+    Their products with the codes' `centres` are taken from `sums`, so that the roundings cancel at those codes.
+    """
     for column in range(columns):
         unit = work.units[column]
         inverse, total = float32(1) / unit, full(0, float32)
-        for i in range(column * count, (column + 1) * count, LANES):
-            rounded = fma(load(numbers + i), inverse, ROUNDER)
-            store(view(work.whole, int16) + i, convert(reinterpret(rounded, int32), int16))
-            total += rounded - ROUNDER
-        store(sums + column * LANES, fma(total, unit * float32(factor), load(sums + column * LANES)))
+        for i in range(0, count, LANES):
+            rounded = fma(load(numbers + (column * count + i)), inverse, ROUNDER)
+            store(view(work.whole, int16) + (column * count + i), convert(reinterpret(rounded, int32), int16))
+            total = fma(rounded - ROUNDER, load(centres + i * stride), total)
+        store(sums + column * LANES, fma(total, -unit, load(sums + column * LANES)))
 
 
 @inline
@@ -63,8 +69,8 @@ def _fold_queries(call: Call, work: Work, columns: int) -> None:
         store(work.starts + column * LANES, offset)
         work.units[column] = float32(FP8_UNIT) if call.key_floating else largest(top) * float32(1 / WHOLE_MAX)
     if not call.key_floating:
-        # The centre is removed with the rounded operand that the codes meet, so that the roundings cancel.
-        _round(work, columns, work.operands, dim, work.starts, -call.key_mid * NORMALIZER)
+        store(work.tokens, full(call.key_mid * NORMALIZER, float32))
+        _round(work, columns, work.operands, dim, work.starts, work.tokens, 0)
     for column in range(columns):
         work.units[column] *= float32(NORMALIZER)
         start = full(sum_of(load(work.starts + column * LANES)), float32)
@@ -76,20 +82,23 @@ def _fold_queries(call: Call, work: Work, columns: int) -> None:
 def _fold_weights(call: Call, work: Work, columns: int) -> None:
     """Make the operands of the value codes, and add up the part that no code changes."""
     zero = work.scales + 3 * call.head_dim
-    step, middle = zero + PAGE, 0.0 if call.value_floating else call.value_top / 2
+    step, centres = zero + PAGE, work.tokens
+    # A token's centre is the code that comes closest to zero. Rounding a weight then errs in proportion to its value.
+    for token in range(0, PAGE, LANES):
+        centre = larger(full(0, float32), (0.0 - load(zero + token)) / load(step + token))
+        store(centres + token, where(centre < call.value_top, centre, call.value_top))
     for column in range(columns):
         weights, offset = work.scores + column * PAGE, load(work.offsets + column * LANES)
-        exact, top = full(0, float32), full(LEAST_PEAK, float32)
+        top = full(LEAST_PEAK, float32)
         for token in range(0, PAGE, LANES):
             weight = load(weights + token)
             x = weight * load(step + token)
             store(weights + token, x)
-            offset, exact, top = fma(weight, load(zero + token), offset), exact + x, larger(top, x)
-        store(work.offsets + column * LANES, fma(exact, middle, offset))
+            offset, top = fma(x, load(centres + token), fma(weight, load(zero + token), offset)), larger(top, x)
+        store(work.offsets + column * LANES, offset)
         work.units[column] = float32(FP8_UNIT) if call.value_floating else largest(top) * float32(1 / WHOLE_MAX)
     if not call.value_floating:
-        # The middle code counts with the exact weights, so that their rounding leaves no bias.
-        _round(work, columns, work.scores, PAGE, work.offsets, -middle)
+        _round(work, columns, work.scores, PAGE, work.offsets, centres, 1)
 
 
 @inline
