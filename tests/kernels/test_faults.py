@@ -276,3 +276,12 @@ def test_no_temporary_grows_with_the_context(backend, tokens):
         return max(max(event.self_cpu_memory_usage, event.self_device_memory_usage) for event in profile.events())
 
     assert 0 < largest_allocation(32_000) <= largest_allocation(8000)
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize(("keys", "values"), [(1, 1e-6), (1, 1e-8), (1e-5, 1)])
+def test_tiny_numbers_are_read_as_they_are_stored(backend, fmt, keys, values, tokens):
+    cache = make_cache(backend, fmt, heads=1, dtype=torch.float32)
+    q, k, v = qkv(cache, 160 + tokens)
+    q, k, v = q / keys, k * keys, v * values
+    checked_step(cache, {add(cache, k[:160], v[:160]): tokens}, q[160:], k[160:], v[160:])

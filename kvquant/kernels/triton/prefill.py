@@ -72,11 +72,14 @@ def _page_scores(
 
 
 @triton.jit
-def _page_values(ptr: tl.tensor, RECORD: tl.constexpr) -> tl.tensor:
-    """fp16 [tokens, channels], still rotated."""
+def _page_values(ptr: tl.tensor, RECORD: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A power of two, and fp16 [tokens, channels] in that unit, still rotated. Small values would be subnormal."""
     zero, step = load_value_scales(ptr, RECORD)
+    zero, step = zero.to(tl.float32), step.to(tl.float32)
+    unit, inverse = power_of_two(tl.minimum(tl.max(tl.abs(zero) + step * RECORD.values.top, 0) * 2.0**-14, 1.0))
+    zero, step = (zero * inverse).to(tl.float16), (step * inverse).to(tl.float16)
     code = _whole_codes(load_value_codes(ptr, RECORD), code_scale(True, RECORD)[None, :])
-    return tl.trans(multiply_add(code, step[None, :], zero[None, :]))
+    return unit, tl.trans(multiply_add(code, step[None, :], zero[None, :]))
 
 
 @triton.jit
@@ -99,7 +102,8 @@ def _attend_pages(
         sound &= valid
         score = _page_scores(ptr, q, q_low, matrix, call.q.ptr.dtype.element_ty.is_fp32(), SPEC) * q_unit[:, None]
         score = apply_options(score, tl.arange(0, PAGE) + index * PAGE, queries, options, 1)
-        state = accumulate(state, score, _page_values(ptr, RECORD), options, 1)
+        unit, values = _page_values(ptr, RECORD)
+        state = accumulate(state, score, values, unit, options, 1)
     return Softmax(state.peak, nan_unless(sound, state.total), rotate(state.acc))
 
 

@@ -101,13 +101,15 @@ def weigh(
 
 
 @triton.jit
-def accumulate(state: Softmax, score: tl.tensor, v: tl.tensor, options: Options, AXIS: tl.constexpr) -> Softmax:
-    """Add a tile of scores and its values [tokens, channels]."""
+def accumulate(
+    state: Softmax, score: tl.tensor, v: tl.tensor, unit: tl.tensor, options: Options, AXIS: tl.constexpr
+) -> Softmax:
+    """Add a tile of scores and its values, which are `unit` times v [tokens, channels]."""
     peak, alpha, weight = weigh(score, state.peak, options, AXIS)
     weight = narrow(weight, v.dtype)
     update = product(weight, v) if AXIS else product(tl.trans(v), weight)
     total = state.total * alpha + tl.sum(weight.to(tl.float32), AXIS)
-    return Softmax(peak, total, state.acc * tl.expand_dims(alpha, AXIS) + update)
+    return Softmax(peak, total, state.acc * tl.expand_dims(alpha, AXIS) + update * unit)
 
 
 @triton.jit
@@ -139,7 +141,7 @@ def attend_exact(
         score = apply_options(nan_unless(tl.abs(score) <= FP32_MAX, score), position, queries, options, AXIS)
         last = tl.minimum(queries.position, end - 1)
         score = tl.where(tl.expand_dims(position, 1 - AXIS) <= tl.expand_dims(last, AXIS), score, float("-inf"))
-        state = accumulate(state, score, v, options, AXIS)
+        state = accumulate(state, score, v, 1.0, options, AXIS)
     return state
 
 
