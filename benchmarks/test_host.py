@@ -139,6 +139,12 @@ def test_plan_step_and_check_tables(benchmark, filled):
     benchmark(lambda: (ops.plan_step(plan, *lists), ops.check_tables(layer, plan)))
 
 
+def pretend_to_run(cache):
+    """As if every layer had been called."""
+    for layer in cache._step.layers:
+        cache._step.report(layer, cache.layers[0].plan.tokens)
+
+
 def ragged_decode(layers, context, backend):
     """64 sequences that fill pages at different steps. The pool's memory is never touched."""
     cache = PagedQuantCache(
@@ -146,8 +152,7 @@ def ragged_decode(layers, context, backend):
     )
     counts = {cache.add_sequence(): context + i for i in range(64)}
     cache.begin_step(counts)
-    for layer in cache.layers:
-        layer.rows = sum(counts.values())
+    pretend_to_run(cache)
     return cache, dict.fromkeys(counts, 1)
 
 
@@ -155,7 +160,7 @@ def ragged_decode(layers, context, backend):
 def test_begin_step_at_batch_64(benchmark, context):
     """The target is 100 us."""
     cache, counts = ragged_decode(1, context, "reference")
-    benchmark.pedantic(lambda: cache.begin_step(counts, graph_rows=64), rounds=1024)
+    benchmark.pedantic(lambda: cache.begin_step(counts), setup=lambda: pretend_to_run(cache), rounds=1024)
 
 
 @pytest.mark.parametrize("context", [1024, 131_072])

@@ -87,8 +87,8 @@ def compile_step(
             1, kv_heads, head_dim, format, max_tokens=4096, window=window, dtype=dtype, device="cpu", backend="triton"
         )
         seq = cache.add_sequence()
-        cache._allocator.begin([cache._allocator[seq]], [1])  # a first prompt would go to SDPA
         cache.begin_step({seq: tokens})
+        cache.layers[0].plan.prompts = ()  # a first prompt would go to SDPA
         q, k, v = (torch.empty(tokens, heads, head_dim, dtype=dtype) for heads in (q_heads, kv_heads, kv_heads))
         if options:
             cache.layers[0](

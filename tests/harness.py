@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -26,10 +27,12 @@ def make_cache(backend, fmt="int8", *, layers=1, heads=2, dim=64, fill=0xFF, shu
         layer.storage.pages.fill_(fill)
         layer.storage.recent.view(torch.uint8).fill_(fill)
         layer.storage.table.fill_(2**30 if fill else 0)
-    cache._shared.reserve_scratch(options.get("num_q_heads", 8 * heads), cache.device)
-    cache._shared.scratch.view(torch.uint8).fill_(fill)
+    cache._scratch.tensor = cache._scratch.reserve(cache._allocator.shape, options.get("num_q_heads", 8 * heads))
+    cache._scratch.tensor.view(torch.uint8).fill_(fill)
     for pool in cache._allocator.pools:
-        random.Random(shuffle).shuffle(pool.free)
+        pages = [pool.take() for _ in range(pool.size)]
+        random.Random(shuffle).shuffle(pages)
+        pool.release(pages)
     return cache
 
 
@@ -138,6 +141,18 @@ def snapshot(cache):
     """All that a user can observe of a cache."""
     report = cache.memory()
     return [report.used_bytes, report.free_bytes, cache.sequences, *(contents(cache, seq) for seq in cache.sequences)]
+
+
+def assert_accounts_add_up(cache):
+    """Each page is referenced as often as it is held, and all others can be taken."""
+    allocator = cache._settled()
+    sequences = allocator.sequences.values()
+    held = [Counter(page for x in sequences for page in x.lists[i].held(x.length)) for i in range(len(allocator.pools))]
+    for pool, pages in zip(
+        [*allocator.pools, allocator._slots], [*held, Counter(x.slot for x in sequences)], strict=True
+    ):
+        assert Counter(dict(enumerate(pool.references))) == pages
+        assert sorted([*pool._released, *pages, *range(len(pool.references), pool.size)]) == list(range(pool.size))
 
 
 def page_bytes(cache, seq):

@@ -2,53 +2,39 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from kvquant.cache.allocator import Allocator, Sequence, Step
-from kvquant.format.errors import StepError
+from kvquant.cache.groups import LayerGroup, LayerState
+from kvquant.cache.scratch import Scratch
+from kvquant.cache.sequences import NO_PAGE, Sequence
+from kvquant.cache.step import Step
+from kvquant.format.sizes import pages_for
 from kvquant.kernels import backends
 from kvquant.kernels.calls import Storage
 from kvquant.ops import inputs, storage
-from kvquant.ops.plan import Plan
-
-PENDING = -1
-
-
-@dataclass
-class Shared:
-    """What a cache's layers have in common."""
-
-    allocator: Allocator
-    backend: str
-    q_heads: int | None
-    step: Step | None = None
-    graph_step: bool = False
-    backups: list[storage.Backup] = field(default_factory=list)
-    scratch: Tensor | None = None
-    scratch_floats: int = 0  # per query head; 0 if the back end needs none
-    scratch_limit: int | None = None  # floats that max_bytes leaves room for
-
-    def reserve_scratch(self, q_heads: int, device: torch.device) -> None:
-        """Made once, since a captured graph keeps its address. A call that needs more uses a temporary."""
-        floats = self.scratch_floats * q_heads
-        self.scratch = storage.allocate((min(floats, self.scratch_limit or floats),), torch.float32, device)
+from kvquant.ops.plan import Plan, to_device
 
 
 class Layer:
-    def __init__(
-        self, index: int, tensors: Storage, plan: Plan, shared: Shared, previous: Layer | None, count: int
-    ) -> None:
-        self.index, self.storage, self.plan = index, tensors, plan
-        self._shared, self._previous, self._last = shared, previous, index == count - 1
-        # The rows that this layer was given in the current step. Compiled code only writes it, so it adds no guard.
-        self.rows = PENDING
+    """An operation of `ops` on this layer's tensors, which the step lets run only in its turn."""
+
+    def __init__(self, state: LayerState, group: LayerGroup, step: Step, scratch: Scratch, backend: str) -> None:
+        self.index, self.group = state.index, group
+        self._state, self._step, self._scratch, self._backend = state, step, scratch, backend
 
     def __repr__(self) -> str:
         return f"Layer({self.index}, format={self.format!r}, window={self.window})"
+
+    @property
+    def storage(self) -> Storage:
+        return self._state.storage
+
+    @property
+    def plan(self) -> Plan:
+        return self.group.plan
 
     @property
     def format(self) -> str:
@@ -58,21 +44,13 @@ class Layer:
     def window(self) -> int | None:
         return self.plan.window
 
-    def _check_turn(self) -> None:
-        shared = self._shared
-        if shared.step is None:
-            raise StepError(f"layer {self.index} was called outside a step: call cache.begin_step(counts) first")
-        if shared.graph_step:
-            return
-        if self.rows != PENDING:
-            raise StepError(f"layer {self.index} was already called in this step: each step calls each layer once")
-        if self._previous is not None and self._previous.rows == PENDING:
-            raise StepError(f"layer {self.index} was called before layer {self.index - 1}: a step calls them in order")
-
-    def _done(self, rows: int) -> None:
-        self.rows = rows
-        if not torch.compiler.is_compiling() and self._last and not self._shared.graph_step:
-            self._shared.backups = []
+    def _scratch_for(self, q: Tensor) -> Tensor | None:
+        scratch = self._scratch
+        if scratch.tensor is None:
+            scratch.tensor = scratch.reserve(self._step.allocator.shape, q.shape[1])
+        if scratch.budgeted and scratch.q_heads is None:
+            scratch.check_budget(q, self.group.plan)
+        return scratch.tensor
 
     @overload
     def __call__(
@@ -113,51 +91,55 @@ class Layer:
         Rows past the step's tokens are padding: they store nothing and return zeros. `sinks` and
         `alibi_slopes` are [heads]. The log-sum-exp is fp32 [tokens, heads], natural, and includes the sinks.
         """
-        shared, plan, scratch = self._shared, self.plan, None
-        inputs.check_attention(q, k, v, self.storage.recent, shared.q_heads)
-        options = inputs.parse_options(q, plan.window, scale, softcap, sinks, alibi_slopes)
-        if not torch.compiler.is_compiling():
-            self._check_turn()
-            if shared.scratch is None:
-                shared.reserve_scratch(q.shape[1], q.device)
-            scratch = shared.scratch
-        inputs.check_against_plan("q", q.shape[0], k is not None, plan)
-        result = backends.attend(shared.backend, q, k, v, self.storage, plan.schedule, options, return_lse, scratch)
-        self._done(q.shape[0])
+        state, plan, step, scratch = self._state, self.group.plan, self._step, self._scratch
+        compiling = torch.compiler.is_compiling()
+        if not compiling:
+            step.check_turn(state)
+        options = inputs.check_attend(
+            q, k, v, state.storage, plan, scratch.q_heads, scale, softcap, sinks, alibi_slopes
+        )
+        # Compiled code takes the scratch only if it is sure to be there: one that appeared later would recompile it.
+        partials = (scratch.tensor if scratch.budgeted else None) if compiling else self._scratch_for(q)
+        result = backends.attend(self._backend, q, k, v, state.storage, plan.schedule, options, return_lse, partials)
+        step.report(state, q.shape[0], compiling)
         return result
 
     def store(self, k: Tensor, v: Tensor) -> None:
         """Take this layer's turn in the step without attending."""
-        inputs.check_keys_values(k, v, self.storage.recent)
-        if not torch.compiler.is_compiling():
-            self._check_turn()
-        inputs.check_against_plan("k", k.shape[0], True, self.plan)
-        backends.store(self._shared.backend, k, v, self.storage, self.plan.schedule)
-        self._done(k.shape[0])
+        compiling = torch.compiler.is_compiling()
+        if not compiling:
+            self._step.check_turn(self._state)
+        inputs.check_store(k, v, self.storage, self.plan)
+        backends.store(self._backend, k, v, self.storage, self.plan.schedule)
+        self._step.report(self._state, k.shape[0], compiling)
 
-    def _held(self, sequence: Sequence) -> int:
-        """In an eager step, a layer that has not been called yet holds only the tokens from before the step."""
-        step = self._shared.step
-        if step is None or self._shared.graph_step or self.rows >= self.plan.tokens or sequence not in step.sequences:
-            return sequence.length
-        return step.lengths[step.sequences.index(sequence)]
+    def _table_of(self, sequences: list[Sequence]) -> Tensor:
+        """A row for each. The cache's own table is sure to hold only the step's sequences."""
+        rows = [self.group.pages_of(sequence).ids[: pages_for(sequence.length)] for sequence in sequences]
+        width = max(map(len, rows), default=0) + 1
+        padded = [row + [NO_PAGE] * (width - len(row)) for row in rows]
+        return to_device(padded, self.storage.pages.device).int().view(len(rows), width)
 
     def query_stored(self, q: Tensor, seqs: list[int], **options: Any) -> Any:
         """Attend with one row of q per sequence over all that this layer holds of it, at any point of a step."""
-        inputs.check_attention(q, None, None, self.storage.recent, self._shared.q_heads)
-        sequences, counts = self._shared.allocator.parse(dict.fromkeys(seqs, 1))
+        self._step.journal.settle()
+        inputs.check_attention(q, None, None, self.storage.recent, self._scratch.q_heads)
+        sequences, counts = self._step.allocator.parse(dict.fromkeys(seqs, 1))
         if not len(q) == len(seqs) == len(sequences):
             raise ValueError(f"seqs must name a different sequence for each of q's {len(q)} rows, got {seqs}")
+        lengths = [self._step.stored_length(self._state, sequence) for sequence in sequences]
+        slots, floors = [x.slot for x in sequences], [x.floor for x in sequences]
         plan = Plan(self.plan.max_seqs, self.plan.workers, self.window, q.device)
-        plan.fill(
-            [x.slot for x in sequences], list(map(self._held, sequences)), counts, [x.floor for x in sequences], False
-        )
+        plan.fill(slots, lengths, counts, floors, False, range(len(sequences)))
+        tensors = self.storage._replace(table=self._table_of(sequences))
         parsed = inputs.parse_options(q, self.window, **options)
         return backends.attend(
-            self._shared.backend, q, None, None, self.storage, plan.schedule, parsed, return_lse=False
+            self._backend, q, None, None, tensors, plan.schedule, parsed, False, self._scratch.tensor
         )
 
     def read(self, seq: int) -> tuple[Tensor, Tensor]:
         """fp32 k and v [length, KV heads, head_dim] as the next step will see them; a window gives its last tokens."""
-        sequence = self._shared.allocator[seq]
-        return storage.read(self.storage, sequence.slot, self._held(sequence), sequence.floor, self.window)
+        self._step.journal.settle()
+        sequence = self._step.allocator[seq]
+        length, (entries,) = self._step.stored_length(self._state, sequence), self._table_of([sequence])
+        return storage.read(self.storage, sequence.slot, entries, length, sequence.floor, self.window)

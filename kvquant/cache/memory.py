@@ -7,8 +7,6 @@ from dataclasses import astuple, dataclass, fields
 
 from kvquant.cache.allocator import Allocator
 from kvquant.cache.layer import Layer
-from kvquant.format.layout import PAGE
-from kvquant.format.sizes import CacheShape
 from kvquant.format.units import show_bytes
 
 _LABELS = {
@@ -49,8 +47,13 @@ class MemoryReport:
 
     @property
     def saving(self) -> float:
-        """The formula over what the sequences hold. Below 1, they cost more than dense."""
-        return self.dense_bytes / self.used_bytes if self.used_bytes else 0.0
+        """What quantization saves: 16 bits within the windows, over what the sequences hold. It may be below 1."""
+        return self.windowed_dense_bytes / self.used_bytes if self.used_bytes else 0.0
+
+    @property
+    def window_saving(self) -> float:
+        """What sliding windows save of the formula, in any cache."""
+        return self.dense_bytes / self.windowed_dense_bytes if self.windowed_dense_bytes else 1.0
 
     def __add__(self, other: MemoryReport) -> MemoryReport:
         return MemoryReport(*map(sum, zip(astuple(self), astuple(other), strict=True)))
@@ -65,8 +68,10 @@ class MemoryReport:
         lines.insert(len(_LABELS), "-" * len(lines[0]))
         if self.dense_bytes:
             lines.append(f"{self.bits_per_element:.2f} bits per element")
-            lines.append(f"used: {_compare(self.dense_bytes, self.used_bytes)}")
-            lines.append(f"allocated: {_compare(self.dense_bytes, self.allocated_bytes)}")
+            lines.append(f"used: {_compare(self.windowed_dense_bytes, self.used_bytes)}")
+            lines.append(f"allocated: {_compare(self.windowed_dense_bytes, self.allocated_bytes)}")
+        if self.window_saving > 1:
+            lines.append(f"apart from that, the windows save {self.window_saving:.2f}x of the formula")
         return "\n".join(lines)
 
 
@@ -74,13 +79,13 @@ def _compare(dense: int, size: int) -> str:
     return f"{dense / size:.2f}x smaller than dense" if size <= dense else f"{size / dense:.2f}x larger than dense"
 
 
-def report(layers: Iterable[Layer], allocator: Allocator, shape: CacheShape, scratch_bytes: int) -> MemoryReport:
-    sequences = allocator.sequences.values()
+def report(layers: Iterable[Layer], allocator: Allocator, scratch_bytes: int) -> MemoryReport:
+    sequences, shape = allocator.sequences.values(), allocator.shape
     pages_of = {}
-    for i, pool in enumerate(allocator.pools):
-        full = {page for s in sequences for page in s.lists[i].ids[: s.length // PAGE - s.lists[i].first]}
-        visible = sum(min(s.length, pool.window or s.length) for s in sequences)
-        pages_of[pool.window] = len(full), len(pool.references) - len(pool.free) - len(full), visible
+    for i, (pool, window) in enumerate(zip(allocator.pools, shape.windows, strict=True)):
+        full = {page for s in sequences for page in s.lists[i].full(s.length)}
+        visible = sum(min(s.length, window or s.length) for s in sequences)
+        pages_of[window] = len(full), pool.size - pool.free - len(full), visible
     tokens = sum(sequence.length for sequence in sequences)
 
     total = dict.fromkeys((field.name for field in fields(MemoryReport)), 0)
@@ -101,6 +106,6 @@ def report(layers: Iterable[Layer], allocator: Allocator, shape: CacheShape, scr
         tables[layer.window] = table, layer.plan.tensor
     total["tables_bytes"] = sum(table.nbytes for table, _ in tables.values())
     total["scratch_bytes"] = scratch_bytes + sum(plan.nbytes for _, plan in tables.values())
-    total["used_bytes"] += sum(len(sequences) * table.nbytes // len(table) for table, _ in tables.values())
+    total["used_bytes"] += sum(shape.table_bytes(sequence.length) for sequence in sequences)
     total["allocated_bytes"] += total["tables_bytes"] + total["scratch_bytes"]
     return MemoryReport(**total)

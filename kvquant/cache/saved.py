@@ -17,18 +17,20 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from kvquant.cache.sequences import Cut
 from kvquant.format import checks
 from kvquant.format.layout import PAGE, RING
 from kvquant.format.sizes import CacheShape, pages_for
 
 VERSION_KEY = "kvquant_format_version"
-VERSION = "1"
+VERSION = "2"
+READABLE = "1", VERSION  # version 1 is version 2 without cuts and without a model
 MAX_LAYOUT_BYTES = 1 << 16
 
 FilePath = str | os.PathLike[str]
 
 
-def describe(shape: CacheShape, dtype: torch.dtype) -> dict[str, Any]:
+def describe(shape: CacheShape, dtype: torch.dtype, model: dict[str, Any] | None = None) -> dict[str, Any]:
     """What two caches must agree on to exchange sequences."""
     layers = shape.layers
     return {
@@ -38,7 +40,11 @@ def describe(shape: CacheShape, dtype: torch.dtype) -> dict[str, Any]:
         "dtype": str(dtype).removeprefix("torch."),
         "format": [layer.record.name for layer in layers],
         "window": [layer.window for layer in layers],
-    }
+    } | ({"model": model} if model else {})
+
+
+def _name_model(model: dict[str, Any]) -> str:
+    return ", ".join(f"{key} {value!r}" for key, value in model.items())
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,13 +56,22 @@ class SavedSequence:
     floor: int
     pages: Many[Tensor]  # per layer, the full pages that it keeps, ending at page length // PAGE
     recent: Many[Tensor]  # per layer, the ring with unused slots zeroed
+    cuts: tuple[Cut, ...] = ()
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in (*self.pages, *self.recent))
+        return sum(x.nbytes for x in (*self.pages, *self.recent, *(x for cut in self.cuts for x in cut.tokens)))
 
     def __repr__(self) -> str:
         return f"SavedSequence(length={self.length}, nbytes={self.nbytes})"
+
+    def check_model(self, model: dict[str, Any] | None, name: str) -> None:
+        """Only `from_config` names a model, and only what both sides know of it is compared."""
+        own = self.layout.get("model")
+        if model and isinstance(own, dict) and any(own[key] != model[key] for key in own.keys() & model.keys()):
+            raise ValueError(
+                f"{name} must come from a model with {_name_model(model)}, got one with {_name_model(own)}"
+            )
 
     def first_pages(self, shape: CacheShape, dtype: torch.dtype, name: str) -> list[int]:
         """Each pool's first page. Raises unless a cache of this shape could have made the sequence."""
@@ -64,6 +79,11 @@ class SavedSequence:
             if self.layout.get(key) != expected:
                 raise ValueError(f"{name} must be for a cache with {key} {expected}, got {self.layout.get(key)}")
         sound = max(0, pages_for(self.length - RING)) <= self.floor <= self.length // PAGE
+        pages_cut = [cut.length // PAGE for cut in self.cuts]
+        sound &= pages_cut == sorted(set(pages_cut)) and all(cut.length <= self.length for cut in self.cuts)
+        for cut in self.cuts:
+            for layer, x in zip(shape.layers, cut.tokens, strict=True):
+                sound &= (x.dtype, x.shape) == (dtype, (layer.kv_heads, 2, cut.length % PAGE, layer.record.head_dim))
         firsts: dict[int | None, int] = {}
         for layer, pages, recent in zip(shape.layers, self.pages, self.recent, strict=True):
             sound &= (pages.dtype, pages.shape[1:]) == (torch.uint8, (layer.kv_heads, layer.record.size))
@@ -96,6 +116,10 @@ def write(saved: SavedSequence, path: FilePath) -> None:
         **{f"pages.{i}": x for i, x in enumerate(saved.pages)},
         **{f"recent.{i}": x for i, x in enumerate(saved.recent)},
     }
+    if saved.cuts:
+        tensors["cuts"] = torch.tensor([cut.length for cut in saved.cuts], device="cpu")
+        for i, tokens in enumerate(zip(*(cut.tokens for cut in saved.cuts), strict=True)):
+            tensors[f"cut.{i}"] = torch.cat(tokens, 2)
     tensors["checksum"] = torch.tensor([_checksum(tensors)], device="cpu")
     target = Path(path).resolve()
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
@@ -120,11 +144,22 @@ def _open(path: FilePath, name: str) -> dict[str, Tensor]:
             version = (file.metadata() or {}).get(VERSION_KEY)
             if version is None:
                 raise ValueError(f"{name} must be a sequence saved by kvquant, got another safetensors file")
-            if version != VERSION:
-                raise ValueError(f"{name} must have format version {VERSION}, got {version!r}: upgrade kvquant")
-            return {key: file.get_tensor(key) for key in file.keys()[: 2 * checks.MAX_LAYERS + 3]}
+            if version not in READABLE:
+                raise ValueError(
+                    f"{name} must have format version {' or '.join(READABLE)}, got {version!r}: upgrade kvquant"
+                )
+            return {key: file.get_tensor(key) for key in file.keys()[: 3 * checks.MAX_LAYERS + 4]}
     except (SafetensorError, RuntimeError) as error:
         raise ValueError(f"{name} must be a safetensors file, got a truncated or other file ({error})") from None
+
+
+def _read_cuts(tensors: dict[str, Tensor], layers: range, length: int) -> tuple[Cut, ...]:
+    """They are copied, because a sequence keeps them after the file has gone."""
+    if "cuts" not in tensors:
+        return ()
+    lengths = [checks.whole("cuts", x) for x in tensors["cuts"][: pages_for(length) + 1].tolist()]
+    pieces = [tensors[f"cut.{i}"].clone().split([x % PAGE for x in lengths], 2) for i in layers]
+    return tuple(map(Cut, lengths, zip(*pieces, strict=True)))
 
 
 def read(path: FilePath, check: Callable[[SavedSequence], object]) -> SavedSequence:
@@ -137,11 +172,12 @@ def read(path: FilePath, check: Callable[[SavedSequence], object]) -> SavedSeque
         length, floor = (checks.whole("state", x, 0) for x in tensors["state"][:3].tolist())
         layers = range(checks.whole("num_layers", layout["num_layers"], 1, checks.MAX_LAYERS))
         pages, recent = ([tensors[f"{kind}.{i}"] for i in layers] for kind in ("pages", "recent"))
+        cuts = _read_cuts(tensors, layers, length)
     except KeyError as error:
         raise ValueError(f"{name} is damaged: it lacks {error}") from None
     except (ValueError, TypeError, IndexError, RuntimeError) as error:
         raise ValueError(f"{name} is damaged: {error}") from None
-    sequence = SavedSequence(layout, length, floor, pages, recent)
+    sequence = SavedSequence(layout, length, floor, pages, recent, cuts)
     check(sequence)
     if checksum != _checksum(tensors):
         raise ValueError(f"{name} is damaged: its checksum does not match")

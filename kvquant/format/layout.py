@@ -101,6 +101,9 @@ class Header(IntEnum):
     TOKENS = 1  # rows of q from here on are padding
     SHARE = 2  # units of work per decode worker
     APPEND = 3  # 0 if the step only asks queries
+    REACH = 4  # rows of the page table that a sequence's entries may run on over
+    CALLS = 5  # the kernels add 1 for each layer call that had a row for every token
+    SERIAL = 6  # tells this plan from the one before
 
 
 class Column(IntEnum):
@@ -109,7 +112,7 @@ class Column(IntEnum):
     A task is a sequence's part of the step, or `TASK_TOKENS` tokens of it if the step is short.
     """
 
-    SLOT = 0  # the sequence's row in the page table and among the rings
+    SLOT = 0  # the sequence's ring
     LENGTH = 1  # tokens cached before the step
     COUNT = 2  # the sequence's tokens in the step
     OFFSET = 3  # how many of them come before this task
@@ -117,6 +120,7 @@ class Column(IntEnum):
     FIRST_PAGE = 5  # the first page inside the window
     PAGED = 6  # pages read quantized; the ring has the rest
     UNIT = 7  # units of decode work in all earlier tasks
+    TABLE_ROW = 8  # where its entries start in the page table
 
 
 PLAN_WIDTH = len(Column)
@@ -124,6 +128,11 @@ PLAN_WIDTH = len(Column)
 
 def plan_rows(max_seqs: int) -> int:
     return max_seqs * (SHORT_STEP // TASK_TOKENS) + 2
+
+
+def partial_rows(workers: int, tasks: int, task_tokens: int) -> int:
+    """A step's partial results for one query head. Worker w leaves those of task t in part w + t."""
+    return (workers + tasks) * task_tokens
 
 
 def partial_width(head_dim: int) -> int:

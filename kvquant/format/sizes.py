@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kvquant.format import cards, checks
-from kvquant.format.layout import PAGE, PLAN_WIDTH, RING, ROLLBACK, UNIT_TOKENS, Record, partial_width, plan_rows
+from kvquant.format.layout import (
+    PAGE,
+    PLAN_WIDTH,
+    RING,
+    ROLLBACK,
+    TASK_TOKENS,
+    UNIT_TOKENS,
+    Record,
+    partial_rows,
+    partial_width,
+    plan_rows,
+)
+
+# A page table of short rows. Forks hold more entries than the pool has pages, so each sequence adds some.
+SHORT_ROW, ENTRIES_PER_PAGE, ENTRIES_PER_SEQUENCE = 16, 4, 512
 
 
 def dense_bytes(
@@ -51,6 +66,8 @@ class CacheShape:
     max_context: int | None
     element_bytes: int
     max_rollback: int = ROLLBACK
+    least_table_rows: int = 0  # short rows that one step has needed
+    max_workers: int = checks.MAX_TOKENS  # a small budget has scratch for few
 
     @property
     def windows(self) -> list[int | None]:
@@ -61,8 +78,20 @@ class CacheShape:
         return self.max_context or min(self.pool_pages(None) * PAGE, checks.MAX_CONTEXT)
 
     @property
-    def table_width(self) -> int:
-        return pages_for(self.context_limit)
+    def _short_rows(self) -> int:
+        entries = ENTRIES_PER_PAGE * self.pool_pages(None) + ENTRIES_PER_SEQUENCE * self.max_seqs
+        return max(self.least_table_rows, entries // SHORT_ROW)
+
+    @property
+    def has_row_per_slot(self) -> bool:
+        entries = self.max_seqs * pages_for(self.context_limit)
+        return self.max_context is not None or entries <= self._short_rows * SHORT_ROW
+
+    @property
+    def table_shape(self) -> tuple[int, int]:
+        return (
+            (self.max_seqs, pages_for(self.context_limit)) if self.has_row_per_slot else (self._short_rows, SHORT_ROW)
+        )
 
     def pool_pages(self, window: int | None) -> int:
         """Enough for `max_tokens` however they divide: every sequence may end in a page that is nearly empty."""
@@ -77,36 +106,40 @@ class CacheShape:
         """One sequence's recent tokens, in all layers."""
         return sum(layer.dense_bytes(RING) for layer in self.layers) * self.element_bytes // 2
 
-    def table_row_bytes(self) -> int:
-        return 4 * self.table_width * len(self.windows)
+    def table_bytes(self, length: int) -> int:
+        """One sequence's share of the page tables."""
+        return 4 * pages_for(self.context_limit if self.has_row_per_slot else length) * len(self.windows)
 
     def storage_bytes(self) -> int:
         """Pages, recent tokens and page tables: all but the scratch."""
         pages = sum(self.pool_pages(layer.window) * layer.page_bytes for layer in self.layers)
-        return pages + self.max_seqs * (self.ring_bytes() + self.table_row_bytes())
+        return pages + self.max_seqs * self.ring_bytes() + 4 * math.prod(self.table_shape) * len(self.windows)
 
     def sequence_bytes(self, length: int) -> int:
         """What one sequence holds if it shares nothing."""
         pages = sum((pages_for(length) - self.first_kept_page(length, x.window)) * x.page_bytes for x in self.layers)
-        return pages + self.ring_bytes() + self.table_row_bytes()
+        return pages + self.ring_bytes() + self.table_bytes(length)
 
     def workers(self, window: int | None, card: cards.Card) -> int:
         widest = max((layer for layer in self.layers if layer.window == window), key=lambda layer: layer.record.size)
-        return workers_for(widest.record, widest.kv_heads, self.pool_pages(window), self.max_seqs, card)
+        workers = workers_for(widest.record, widest.kv_heads, self.pool_pages(window), self.max_seqs, card)
+        return min(workers, self.max_workers)
 
-    def partial_floats(self, q_heads: int, card: cards.Card) -> int:
-        """The scratch that a one-token step's splits need."""
-        parts = max(self.workers(window, card) for window in self.windows) + self.max_seqs
-        return parts * q_heads * max(partial_width(layer.record.head_dim) for layer in self.layers)
+    def partial_floats(self, q_heads: int, card: cards.Card, drafts: bool = False) -> int:
+        """The scratch that a one-token step's splits need, or with `drafts` those of any step."""
+        workers = max(self.workers(window, card) for window in self.windows)
+        tasks, tokens = (plan_rows(self.max_seqs) - 2, TASK_TOKENS) if drafts else (self.max_seqs, 1)
+        width = max(partial_width(layer.record.head_dim) for layer in self.layers)
+        return partial_rows(workers, tasks, tokens) * q_heads * width
 
     def plan_bytes(self) -> int:
         return 4 * PLAN_WIDTH * plan_rows(self.max_seqs) * len(self.windows)
 
     def check_limits(self) -> None:
-        if self.max_seqs * self.table_width > checks.MAX_TABLE_ENTRIES:
+        if (entries := math.prod(self.table_shape)) > checks.MAX_TABLE_ENTRIES:
             raise ValueError(
                 f"the page table may have {checks.MAX_TABLE_ENTRIES:,} entries, but {self.max_seqs} sequences of"
-                f" {self.context_limit:,} tokens need {self.max_seqs * self.table_width:,}: pass a lower max_context"
+                f" {self.context_limit:,} tokens need {entries:,}: pass a lower max_context"
             )
 
     def fitted(self, max_bytes: int, cost: Callable[[CacheShape], int]) -> CacheShape:

@@ -109,7 +109,7 @@ def attend(
         k = v = q[:, : storage.pages.shape[1]]  # never read: the step appends nothing
     if torch.compiler.is_compiling():
         out, lse = torch.ops.kvquant.attend(
-            q.detach(), k.detach(), v.detach(), *flatten(backend, storage, schedule), *options, return_lse
+            q.detach(), k.detach(), v.detach(), *flatten(backend, storage, schedule), *options, scratch, return_lse
         )
     else:
         out, lse = _outputs(q, return_lse)
@@ -141,9 +141,11 @@ def _fake_attend(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    backend, storage, schedule = _unflatten(*args[:-6])
+    *layer, scale, softcap, window, sinks, slopes, scratch, return_lse = args
+    backend, storage, schedule = _unflatten(*layer)
     out, lse = _fake_attend(q, *args)
-    backend.attend(q, k, v, storage, schedule, Options(*args[-6:-1]), out, lse if args[-1] else None, None)
+    options = Options(scale, softcap, window, sinks, slopes)
+    backend.attend(q, k, v, storage, schedule, options, out, lse if return_lse else None, scratch)
     return out, lse
 
 
@@ -153,14 +155,14 @@ def _store(k: Tensor, v: Tensor, *args: Any) -> None:
 
 
 _LAYER_SCHEMA = (
-    "Tensor(a!) pages, Tensor(b!) recent, Tensor table, Tensor plan, int workers, int task_tokens, bool chunked,"
+    "Tensor(a!) pages, Tensor(b!) recent, Tensor table, Tensor(c!) plan, int workers, int task_tokens, bool chunked,"
     " str keys, str values, str backend"
 )
 # Library.define costs about 2 us a call, against 20 to 35 us for a mutating custom_op.
 _library = torch.library.Library("kvquant", "DEF")
 _library.define(
     f"attend(Tensor q, Tensor k, Tensor v, {_LAYER_SCHEMA}, float scale, float? softcap, int? window, Tensor? sinks,"
-    " Tensor? slopes, bool return_lse) -> (Tensor, Tensor)"
+    " Tensor? slopes, Tensor(d!)? scratch, bool return_lse) -> (Tensor, Tensor)"
 )
 _library.define(f"store(Tensor k, Tensor v, {_LAYER_SCHEMA}) -> ()")
 _library.impl("attend", _attend, "CompositeExplicitAutograd")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from kvquant import ops
 from kvquant.cache.paged import PagedQuantCache
+from kvquant.cache.saved import SavedSequence
 from kvquant.format import checks
 from kvquant.format.layout import PAGE, ROLLBACK
 from kvquant.format.sizes import dense_bytes
@@ -74,18 +76,18 @@ class Problem:
         return float((last - self._expected).norm() / self._expected.norm())
 
 
-def _fill(cache: PagedQuantCache, lengths: dict[int, int], context: Tensor) -> None:
-    """Only the first layer quantizes. The others get its bytes."""
-    first, *others = cache.layers
-    for seq, length in lengths.items():
-        if length:
-            cache.begin_step({seq: length})
-            first.store(*context[:, :length])
-            for layer in others:
-                layer.rows = length
-    for layer in others:
-        layer.storage.pages.copy_(first.storage.pages)
-        layer.storage.recent.copy_(first.storage.recent)
+def _saved(cache: PagedQuantCache, tokens: Tensor) -> SavedSequence:
+    """A sequence of these keys and values. They are quantized once, and every layer gets the bytes."""
+    _, length, heads, head_dim = tokens.shape
+    where: dict[str, Any] = {"device": cache.device, "backend": cache.backend}
+    single = PagedQuantCache(1, heads, head_dim, cache.layers[0].format, max_tokens=length + 1, **where)
+    seq = single.add_sequence()
+    if length:
+        single.begin_step({seq: length})
+        single.layers[0].store(*tokens)
+    one, count = single.offload(seq), len(cache.layers)
+    layout = one.layout | {"num_layers": count, "format": one.layout["format"] * count, "window": [None] * count}
+    return replace(one, layout=layout, pages=[*one.pages] * count, recent=[*one.recent] * count)
 
 
 def kvquant_step(problem: Problem, format: str, backend: str | None = None) -> tuple[Workload, float]:
@@ -105,8 +107,8 @@ def kvquant_step(problem: Problem, format: str, backend: str | None = None) -> t
         device=problem.device,
         backend=backend,
     )
-    past = {cache.add_sequence(): length - tokens for length in problem.lengths}
-    _fill(cache, past, problem.context)
+    contexts = {length: _saved(cache, problem.context[:, : length - tokens]) for length in set(problem.lengths)}
+    past = {cache.restore(contexts[length]): length - tokens for length in problem.lengths}
     counts, (q, k, v) = dict.fromkeys(past, tokens), problem.inputs
     paged = sum(paged_count(length, 0) for length in past.values())
     bytes_read = (

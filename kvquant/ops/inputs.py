@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvquant.format import checks
-from kvquant.kernels.calls import Options
+from kvquant.kernels.calls import Options, Storage
 from kvquant.ops.plan import Plan
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -28,21 +28,21 @@ def check_tensor(name: str, x: Any, dtypes: tuple[torch.dtype, ...], device: tor
         raise ValueError(f"{name} must be on device {device}, got {x.device}")
 
 
-def check_keys_values(k: Any, v: Any, recent: Tensor, rows: int | None = None) -> None:
-    _, heads, _, _, head_dim = recent.shape
-    dtypes, device = (recent.dtype,), recent.device
+def _check_keys_values(
+    k: Any, v: Any, dtypes: tuple[torch.dtype, ...], device: torch.device, expected: tuple[int, int, int]
+) -> None:
     check_tensor("k", k, dtypes, device)
     check_tensor("v", v, dtypes, device)
-    expected = (k.shape[0] if rows is None and k.dim() else rows, heads, head_dim)
     if k.shape != expected or v.shape != expected:
         name, x = ("k", k) if k.shape != expected else ("v", v)
         raise ValueError(f"{name} must have shape [tokens, KV heads, head_dim] = {list(expected)}, got {list(x.shape)}")
 
 
-def check_attention(q: Any, k: Any, v: Any, recent: Tensor, q_heads: int | None) -> None:
-    """k and v may both be None, for a step that appends nothing."""
+def check_attention(q: Any, k: Any, v: Any, recent: Tensor, q_heads: int | None) -> int:
+    """Returns the rows. k and v may both be None, for a step that appends nothing."""
     _, kv_heads, _, _, head_dim = recent.shape
-    check_tensor("q", q, (recent.dtype,), recent.device)
+    dtypes, device = (recent.dtype,), recent.device
+    check_tensor("q", q, dtypes, device)
     shape = q.shape
     if len(shape) != 3 or shape[2] != head_dim or shape[1] % kv_heads or not 0 < shape[1] <= checks.MAX_HEADS:
         raise ValueError(
@@ -54,10 +54,11 @@ def check_attention(q: Any, k: Any, v: Any, recent: Tensor, q_heads: int | None)
     if shape[0] * shape[1] > checks.MAX_STEP_PAIRS:
         raise ValueError(f"q may have {checks.MAX_STEP_PAIRS:,} tokens x heads, got shape {list(shape)}")
     if k is not None or v is not None:
-        check_keys_values(k, v, recent, shape[0])
+        _check_keys_values(k, v, dtypes, device, (shape[0], kv_heads, head_dim))
+    return shape[0]
 
 
-def check_against_plan(name: str, rows: int, has_keys: bool, plan: Plan) -> None:
+def _check_against_plan(name: str, rows: int, has_keys: bool, plan: Plan) -> None:
     """Compiled code leaves the rows unchecked: it would recompile whenever the step's size changed."""
     if not torch.compiler.is_compiling() and rows < plan.tokens:
         raise ValueError(f"{name} must have a row for each of the step's {plan.tokens} tokens, got {rows}")
@@ -66,9 +67,7 @@ def check_against_plan(name: str, rows: int, has_keys: bool, plan: Plan) -> None
         raise ValueError(f"k and v must be {expected} in a step with append={plan.append}, got {got}")
 
 
-def _per_head(name: str, x: Any, q: Tensor) -> Tensor | None:
-    if x is None:
-        return None
+def _per_head(name: str, x: Any, q: Tensor) -> Tensor:
     check_tensor(name, x, DTYPES, q.device)
     if x.shape != (q.shape[1],):
         raise ValueError(f"{name} must have shape [{q.shape[1]}], one per query head, got {list(x.shape)}")
@@ -82,6 +81,21 @@ def parse_options(
         q.shape[2] ** -0.5 if scale is None else checks.positive("scale", scale),
         None if softcap is None else checks.positive("softcap", softcap),
         window,
-        _per_head("sinks", sinks, q),
-        _per_head("alibi_slopes", alibi_slopes, q),
+        None if sinks is None else _per_head("sinks", sinks, q),
+        None if alibi_slopes is None else _per_head("alibi_slopes", alibi_slopes, q),
     )
+
+
+def check_attend(q: Any, k: Any, v: Any, layer: Storage, plan: Plan, q_heads: int | None, *options: Any) -> Options:
+    """All that a call to attend must satisfy. `options` are the scale, softcap, sinks and ALiBi slopes."""
+    rows = check_attention(q, k, v, layer.recent, q_heads)
+    parsed = parse_options(q, plan.window, *options)
+    _check_against_plan("q", rows, k is not None, plan)
+    return parsed
+
+
+def check_store(k: Any, v: Any, layer: Storage, plan: Plan) -> None:
+    recent = layer.recent
+    rows = k.shape[0] if isinstance(k, Tensor) and k.dim() else 0
+    _check_keys_values(k, v, (recent.dtype,), recent.device, (rows, recent.shape[1], recent.shape[4]))
+    _check_against_plan("k", rows, True, plan)

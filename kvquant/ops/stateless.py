@@ -34,7 +34,7 @@ def allocate(
         checks.whole("num_kv_heads", num_kv_heads, 1, checks.MAX_HEADS), checks.parse_record(head_dim, format), None
     )
     num_pages = checks.whole("num_pages", num_pages, 1, checks.MAX_TOKENS // PAGE)
-    return storage.allocate_layer(shape, num_pages, table, dtype)
+    return storage.allocate_layer(shape, num_pages, len(table), table, dtype)
 
 
 def _check_table(table: Any) -> None:
@@ -120,17 +120,14 @@ def attend(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """What calling a layer of `PagedQuantCache` does. A row whose table names no valid page comes out NaN."""
     backend = _checked_backend(layer, backend, plan)
-    inputs.check_attention(q, k, v, layer.recent, None)
-    options = inputs.parse_options(q, plan.window, scale, softcap, sinks, alibi_slopes)
-    inputs.check_against_plan("q", q.shape[0], k is not None, plan)
+    options = inputs.check_attend(q, k, v, layer, plan, None, scale, softcap, sinks, alibi_slopes)
     return backends.attend(backend, q, k, v, layer, plan.schedule, options, return_lse)
 
 
 def store(k: Tensor, v: Tensor, layer: Storage, plan: Plan, *, backend: str | None = None) -> None:
     """Store the step's tokens without attending."""
     backend = _checked_backend(layer, backend, plan)
-    inputs.check_keys_values(k, v, layer.recent)
-    inputs.check_against_plan("k", k.shape[0], True, plan)
+    inputs.check_store(k, v, layer, plan)
     backends.store(backend, k, v, layer, plan.schedule)
 
 
@@ -140,7 +137,12 @@ def read(layer: Storage, slot: int, length: int, floor: int = 0, *, window: int 
     slots, width = layer.table.shape
     slot, length = checks.whole("slot", slot, 0, slots - 1), checks.whole("length", length, 0, width * PAGE)
     return storage.read(
-        layer, slot, length, checks.whole("floor", floor, 0, length // PAGE), checks.parse_window(window)
+        layer,
+        slot,
+        layer.table[slot],
+        length,
+        checks.whole("floor", floor, 0, length // PAGE),
+        checks.parse_window(window),
     )
 
 

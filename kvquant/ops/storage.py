@@ -1,9 +1,9 @@
-"""Allocating a layer's tensors, and the slow paths on them: reading a sequence back and reopening a page."""
+"""Allocating a layer's tensors, and the slow paths on them: reading a sequence back and reading one page."""
 
 from __future__ import annotations
 
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from kvquant.format.layout import PAGE
 from kvquant.format.sizes import CacheShape, LayerShape
 from kvquant.format.units import show_bytes
 from kvquant.kernels.calls import Storage
-from kvquant.kernels.reference.tokens import read_pages, read_recent, ring_slots
+from kvquant.kernels.reference import codec
+from kvquant.kernels.reference.tokens import read_pages, read_recent
 from kvquant.ops.plan import paged_count
 
 
@@ -53,16 +54,16 @@ def allocate(size: tuple[int, ...], dtype: torch.dtype, device: torch.device, ol
     with torch.inference_mode(False):
         new = torch.empty(size, dtype=dtype, device=device)
     if old is not None:
-        new[tuple(map(slice, old.shape))] = old
+        new[: len(old)] = old[: len(new)]
     return new
 
 
 def allocate_layer(
-    shape: LayerShape, pages: int, table: Tensor, dtype: torch.dtype, old: Storage | None = None
+    shape: LayerShape, pages: int, slots: int, table: Tensor, dtype: torch.dtype, old: Storage | None = None
 ) -> Storage:
     """Each layer has tensors of its own: Inductor copies or rejects mutated views of one arena."""
     old_pages, old_recent = (None, None) if old is None else old[:2]
-    recent = allocate(shape.ring_shape(len(table)), dtype, table.device, old_recent)
+    recent = allocate(shape.ring_shape(slots), dtype, table.device, old_recent)
     recent[0 if old_recent is None else len(old_recent) :].zero_()  # whole rings are copied, unused slots included
     return Storage(
         allocate((pages, shape.kv_heads, shape.record.size), torch.uint8, table.device, old_pages),
@@ -72,34 +73,23 @@ def allocate_layer(
     )
 
 
-class Backup(NamedTuple):
-    """Rows of a tensor that a step will overwrite and `abort_step` would need."""
-
-    target: Tensor
-    rows: Tensor
-    contents: Tensor
-
-    def restore(self) -> None:
-        self.target.index_copy_(0, self.rows, self.contents)
-
-
-def read(storage: Storage, slot: int, length: int, floor: int, window: int | None) -> tuple[Tensor, Tensor]:
-    """fp32 k and v [tokens, KV heads, head_dim], as the next step will see them."""
+def read(
+    storage: Storage, slot: int, entries: Tensor, length: int, floor: int, window: int | None
+) -> tuple[Tensor, Tensor]:
+    """fp32 k and v [tokens, KV heads, head_dim], as the next step will see them. `entries` name the pages."""
     start = 0 if window is None else max(0, length - window)
     paged = paged_count(length, floor)
     first = min(start // PAGE, paged)
     _, heads, _, _, head_dim = storage.recent.shape
     both = storage.recent.new_empty((2, length - first * PAGE, heads, head_dim), dtype=torch.float32)
     with torch.autocast(both.device.type, enabled=False):
-        for k, v, position in read_pages(storage, slot, first, paged):
+        for k, v, position in read_pages(storage, entries, first, paged):
             both[:, position - first * PAGE :][:, : k.shape[1]] = torch.stack([k, v]).transpose(1, 2)
     both[:, (paged - first) * PAGE :] = read_recent(storage, slot, paged * PAGE, length).permute(1, 2, 0, 3)
     return both[0, start - first * PAGE :], both[1, start - first * PAGE :]
 
 
-def reopen(storage: Storage, slot: int, page: int) -> None:
-    """Put a full page's tokens back in the ring."""
+def read_page(storage: Storage, page: int) -> Tensor:
+    """A page's tokens as the ring holds them: [KV heads, 2, PAGE, head_dim] in the model's dtype."""
     with torch.autocast(storage.recent.device.type, enabled=False):
-        k, v, start = next(read_pages(storage, slot, page, page + 1))
-    tokens = torch.stack([k, v], 1).to(storage.recent.dtype)
-    storage.recent[slot].index_copy_(2, ring_slots(start, start + PAGE, k.device), tokens)
+        return torch.stack(codec.decode(storage.pages[page], storage.record), 1).to(storage.recent.dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvquant.format import checks
@@ -41,6 +41,7 @@ class Architecture:
     layers: tuple[Attention, ...]
     hidden_size: int
     intermediate_size: int
+    identity: dict[str, Any] = field(default_factory=dict, compare=False)  # what tells it from others of its shape
 
     @classmethod
     def from_shape(cls, num_layers: int, kv_heads: int, head_dim: int, q_heads: int | None = None) -> Architecture:

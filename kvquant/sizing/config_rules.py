@@ -89,6 +89,15 @@ def _attention(config: Any, kind: str) -> Attention:
     return Attention(q_heads, _kv_heads(config, q_heads, prefixes), key_dim, value_dim, window, kind == CHUNKED)
 
 
+def _identity(config: Any) -> dict[str, Any]:
+    """Fields that saved sequences are compared on. A fine-tuned model has its base's."""
+    names = "model_type", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"
+    fields = config.to_dict()
+    found = {name: fields.get(name) for name in names}
+    found["rope_theta"] = (fields.get("rope_parameters") or fields).get("rope_theta")
+    return {name: value for name, value in found.items() if value and isinstance(value, str | int | float)}
+
+
 def read_architecture(source: Any) -> Architecture:
     """`source` is an Architecture, or anything that `load_config` takes."""
     if isinstance(source, Architecture):
@@ -119,4 +128,5 @@ def read_architecture(source: Any) -> Architecture:
         layers,
         hidden,
         intermediate if isinstance(intermediate, int) else 4 * hidden,
+        _identity(config),
     )

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from harness import add, make_cache, qkv
+from harness import add, contents, make_cache, qkv, same, step
 
-from kvquant import PagedQuantCache, dense_bytes
+from kvquant import PagedQuantCache, dense_bytes, estimate
 from kvquant.format import cards
 
 
@@ -34,7 +34,7 @@ def test_32k_tokens_with_everything_counted(fmt, saving, q_heads):
     cache = PagedQuantCache(3, 8, 128, fmt, max_tokens=32_768, device="cpu")
     cache.begin_step({cache.add_sequence(): 32_768})
     report = cache.memory()
-    scratch_on_h100 = 4 * cache._shape.partial_floats(q_heads, cards.H100)
+    scratch_on_h100 = 4 * cache._allocator.shape.partial_floats(q_heads, cards.H100)
     assert report.dense_bytes / (report.allocated_bytes + scratch_on_h100) >= saving
 
 
@@ -64,3 +64,56 @@ def test_the_total_is_the_allocators_count():
     before = requested()
     cache = PagedQuantCache(4, 8, 128, max_tokens=10_000, max_seqs=5, num_q_heads=32, device="cuda")
     assert cache.memory().allocated_bytes == requested() - before
+
+
+@pytest.mark.parametrize("counts", [[40] * 8, [16] * 8, [100, 4, 1, 1, 1, 1, 1, 1]])
+def test_max_bytes_holds_during_every_step(counts):
+    budget = 64 << 20
+    cache = PagedQuantCache(8, 8, 128, "int4", max_bytes=budget, max_seqs=8)
+    batch = {cache.add_sequence(): count for count in counts}
+    inputs, outputs = qkv(cache, sum(counts), group=4), sum(counts) * 32 * 128 * 2
+    for _ in range(5):
+        before = contents(cache, 0)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            cache.begin_step(batch, hold=True)
+        assert sum(max(x.self_cpu_memory_usage, x.self_device_memory_usage, 0) for x in profile.events()) < outputs
+        assert sum(x.nbytes for x in cache.tensors()) == cache.memory().allocated_bytes <= budget
+        for layer in cache.layers:
+            layer(*inputs)
+        cache.abort_step()
+        assert same(contents(cache, 0), before)
+        step(cache, batch, *inputs)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_under_a_budget_drafts_use_the_reserved_scratch(compiled):
+    torch._dynamo.reset()
+    cache = PagedQuantCache(1, 1, 32, max_bytes=1 << 20, max_seqs=4)
+    counts, layer = {cache.add_sequence(): 16 for _ in range(4)}, cache.layers[0]
+    scratch = cache.tensors()[-1].fill_(torch.nan)
+    cache.begin_step(counts)
+    (torch.compile(layer, fullgraph=True, backend="eager") if compiled else layer)(*qkv(cache, 64, group=8))
+    assert scratch.isfinite().any()
+    cache.begin_step(counts)
+    with pytest.raises(ValueError, match="got 64 heads: pass num_q_heads=64"):
+        layer(*qkv(cache, 64, group=64))
+
+
+def test_tables_grow_no_faster_than_the_tokens():
+    def tables(seqs, **size):
+        return PagedQuantCache(24, 2, 64, "int4", max_seqs=seqs, device="meta", **size).memory().tables_bytes
+
+    assert tables(1024, max_bytes=70 << 30) < 8 << 20
+    assert tables(1000, max_tokens=1000 * 4096) <= 10.1 * tables(100, max_tokens=100 * 4096)
+
+
+def test_the_saving_is_quantizations_alone_as_in_the_estimate():
+    config = {"num_hidden_layers": 6, "num_attention_heads": 8, "hidden_size": 1024, "sliding_window": 1024}
+    config |= {"model_type": "gemma3_text", "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
+    cache = PagedQuantCache.from_config(config, max_tokens=32_768, max_context=32_768, device="meta")
+    cache.begin_step({cache.add_sequence(): 32_768})
+    report = cache.memory()
+    assert report.saving == pytest.approx(estimate(config, 32_768).saving, rel=0.02)
+    assert report.window_saving == 6 * 32 / (32 + 5)
+    assert f"used: {report.saving:.2f}x smaller" in str(report)
+    assert "the windows save 5.19x" in str(report)

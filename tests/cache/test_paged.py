@@ -6,7 +6,7 @@ import torch
 from harness import DEVICE, add, checked_step, contents, make_cache, qkv, run_python, same, snapshot, step, store
 
 from kvquant import OutOfPagesError, OutOfSequencesError, PagedQuantCache, StepError
-from kvquant.cache import transfer
+from kvquant.cache import backups
 
 SHAPE = {"num_layers": 2, "num_kv_heads": 2, "head_dim": 64, "max_tokens": 256, "device": DEVICE}
 
@@ -32,7 +32,7 @@ SHAPE = {"num_layers": 2, "num_kv_heads": 2, "head_dim": 64, "max_tokens": 256, 
         ({"max_tokens": None, "max_bytes": 1000}, "max_bytes must be at least"),
         ({"max_tokens": 10**15}, "max_tokens must be from 1 to"),
         ({"max_tokens": 2**31, "num_layers": 64}, "the cache must fit"),
-        ({"max_tokens": 2**24, "max_seqs": 2**16}, "pass a lower max_context"),
+        ({"max_context": 2**24, "max_seqs": 2**16}, "pass a lower max_context"),
         ({"max_seqs": True}, "max_seqs must be an integer"),
     ],
 )
@@ -183,7 +183,7 @@ def test_running_out_of_device_memory_in_begin_step_changes_nothing(monkeypatch)
     def fail(*args):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(transfer, "back_up", fail)
+    monkeypatch.setattr(backups, "back_up", fail)
     with pytest.raises(torch.OutOfMemoryError):
         cache.begin_step({seq: 300})
     assert same(snapshot(cache), before)

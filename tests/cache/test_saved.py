@@ -3,13 +3,16 @@
 import hashlib
 import os
 import random
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
-from harness import add, contents, make_cache, qkv, same, snapshot, store
+from harness import add, checked_step, contents, make_cache, qkv, same, snapshot, store
+from model_configs import config
 from safetensors.torch import load_file, save_file
 
-from kvquant import OutOfPagesError
+from kvquant import OutOfPagesError, PagedQuantCache
 from kvquant.cache import saved
 
 SHAPE = {"layers": 2, "heads": 1, "dim": 32, "window": [None, 90]}
@@ -73,10 +76,13 @@ def test_a_file_holds_nothing_but_its_sequence(tmp_path):
     assert (tmp_path / "0").read_bytes() == (tmp_path / "255").read_bytes()
 
 
-def test_version_1_is_unchanged(cache, tmp_path):
+def known_tokens(cache):
+    return (torch.arange(2 * 230 * 32) ** 2 % 1009 / 128 - 4).view(2, 230, 1, 32).to(cache.device, cache.dtype)
+
+
+def test_the_format_is_unchanged(cache, tmp_path):
     """If this digest must change, files that users saved need a new version and a migration."""
-    x = (torch.arange(2 * 230 * 32) ** 2 % 1009 / 128 - 4).view(2, 230, 1, 32).to(cache.device, cache.dtype)
-    cache.save(add(cache, *x), tmp_path / "x")
+    cache.save(add(cache, *known_tokens(cache)), tmp_path / "x")
     tensors = load_file(tmp_path / "x")
     digest = hashlib.sha256(b"".join(name.encode() + tensors[name].numpy().tobytes() for name in sorted(tensors)))
     assert digest.hexdigest()[:16] == "bf43826b82295f27"
@@ -120,7 +126,7 @@ def test_a_file_for_another_cache_is_refused(path, change, message):
 
 def test_foreign_and_future_files_are_refused(cache, path):
     tensors = {name: x.clone() for name, x in load_file(path).items()}
-    for metadata, message in (None, "saved by kvquant"), ({saved.VERSION_KEY: "2"}, "format version 1, got '2'"):
+    for metadata, message in (None, "saved by kvquant"), ({saved.VERSION_KEY: "3"}, "format version 1 or 2, got '3'"):
         save_file(tensors, path, metadata)
         with pytest.raises(ValueError, match=message):
             cache.load(path)
@@ -164,3 +170,36 @@ def test_a_damaged_file_is_refused_or_harmless(cache, path):
             cache.free(seq)
     assert refused > 550
     assert same(snapshot(cache), before)
+
+
+def test_a_file_of_version_1_opens_whole(cache):
+    """Commit 892bfc9 wrote it from these tokens."""
+    seq = cache.load(Path(__file__).with_name("version-1.safetensors"))
+    assert same(contents(cache, seq), contents(cache, add(cache, *known_tokens(cache))))
+    cache.truncate(seq, 200)
+    checked_step(cache, {seq: 70}, *qkv(cache, 70))
+
+
+def test_another_models_sequence_is_refused(tmp_path):
+    def cache_of(kind, **more):
+        return PagedQuantCache.from_config(config(kind, 1, 2, 1, 64, vocab_size=99, **more), max_tokens=256, max_seqs=4)
+
+    llama = cache_of("llama")
+    llama.save(add(llama, *qkv(llama, 70)[1:]), tmp_path / "x")
+    with pytest.raises(ValueError, match=r"a model with model_type 'qwen2'.* got one with model_type 'llama'"):
+        cache_of("qwen2").load(tmp_path / "x")
+    with pytest.raises(ValueError, match=r"rope_theta 500000.* got one with .*rope_theta 10000"):
+        cache_of("llama", rope_theta=500_000.0).restore(llama.offload(0))
+    unnamed = PagedQuantCache(1, 1, 32, max_tokens=256)
+    assert cache_of("llama").load(tmp_path / "x") == unnamed.load(tmp_path / "x") == 0
+    assert cache_of("qwen2").restore(unnamed.offload(0)) == 0
+
+
+def test_cuts_that_do_not_fit_their_sequence_are_refused(cache, path):
+    cache.truncate(seq := add(cache, *qkv(cache, 180)[1:]), 60)
+    good = cache.offload(seq)
+    (cut,) = good.cuts
+    for cuts in (cut, cut), (cut._replace(length=124),), (cut._replace(tokens=[x.float() for x in cut.tokens]),):
+        saved.write(replace(good, cuts=cuts), path)
+        with pytest.raises(ValueError, match="is damaged"):
+            cache.load(path)

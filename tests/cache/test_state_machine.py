@@ -1,13 +1,24 @@
 """Random operations on a small pool, against a plain dense model."""
 
 import tempfile
-from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
-from harness import FORMAT_ERROR, attention, checked_step, contents, error, make_cache, qkv, same, snapshot
+from harness import (
+    FORMAT_ERROR,
+    assert_accounts_add_up,
+    attention,
+    checked_step,
+    contents,
+    error,
+    make_cache,
+    qkv,
+    same,
+    snapshot,
+    store,
+)
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -19,7 +30,8 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from kvquant import OutOfPagesError
+from kvquant import OutOfPagesError, StepError
+from kvquant.kernels import backends
 
 picks = st.integers(0, 99)
 counts = st.lists(st.sampled_from([1, 1, 2, 5, 31, 33, 64, 100, 200]), min_size=1, max_size=3)
@@ -29,7 +41,7 @@ with_sequences = precondition(lambda self: self.dense)
 class Machine(RuleBasedStateMachine):
     backend = "reference"
 
-    @initialize(fmt=st.sampled_from(list(FORMAT_ERROR)), window=st.sampled_from([None, 20, 97]), seed=picks)
+    @initialize(fmt=st.sampled_from(list(FORMAT_ERROR)), window=st.sampled_from([None, 20, 97, 400]), seed=picks)
     def start(self, fmt, window, seed):
         torch.manual_seed(seed)
         self.cache = make_cache(self.backend, fmt, layers=2, heads=1, dim=32, max_tokens=640, window=[window, None])
@@ -73,14 +85,42 @@ class Machine(RuleBasedStateMachine):
                 assert error(got, attention(queries, *self.dense[seq])[0]) < self.limit
 
     @with_sequences
-    @rule(first=picks, numbers=counts)
-    def abort(self, first, numbers):
-        batch = self.batch(first, numbers)
+    @rule(first=picks, numbers=counts, layers=st.integers(0, 2), long=st.sampled_from([0, 0, 150, 330]))
+    def abort(self, first, numbers, layers, long):
+        batch = self.batch(first, [numbers[0] + long, *numbers[1:]])
         with self.may_refuse((OutOfPagesError, InterruptedError)):
-            self.cache.begin_step(batch)
-            self.cache.layers[0].store(*qkv(self.cache, sum(batch.values()))[1:])
+            self.cache.begin_step(batch, hold=True)
+            for layer in self.cache.layers[:layers]:
+                layer.store(*(100 * x for x in qkv(self.cache, sum(batch.values()))[1:]))
             assert self.cache.abort_step()
             raise InterruptedError
+
+    @with_sequences
+    @rule(first=picks, size=st.integers(1, 3), replays=st.integers(0, 2))
+    def graph_step(self, first, size, replays):
+        """A replay runs the kernels on the layers' tensors, and tells the cache nothing."""
+        batch, new = self.batch(first, [1] * size), torch.stack(qkv(self.cache, 3)[1:])
+        with self.may_refuse((OutOfPagesError, InterruptedError)):
+            self.cache.begin_step(batch, graph_rows=3)
+            for layer in self.cache.layers * replays:
+                backends.store(self.backend, *new, layer.storage, layer.plan.schedule)
+            if not replays:
+                with pytest.raises(StepError, match="not replayed"):
+                    self.cache.fork(self.pick(first))
+                assert self.cache.abort_step()
+                raise InterruptedError
+            for row, seq in enumerate(batch):
+                self.dense[seq] = torch.cat([self.dense[seq], new[:, row : row + 1]], 1)
+
+    @with_sequences
+    @rule(number=picks, rounds=st.integers(2, 6))
+    def reuse_as_a_prompt(self, number, rounds):
+        seq = self.pick(number)
+        length = self.cache.length(seq)
+        for _ in range(rounds if self.cache.layers[0].window in (None, 400) and length < 250 else 0):
+            with self.may_refuse():
+                store(self.cache, seq, *qkv(self.cache, 140)[1:])
+                self.cache.truncate(seq, length)
 
     @with_sequences
     @rule(number=picks)
@@ -133,11 +173,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def accounts_for_every_page(self):
-        allocator = self.cache._allocator
-        for i, pool in enumerate(allocator.pools):
-            held = Counter(page for sequence in allocator.sequences.values() for page in sequence.lists[i].ids)
-            assert pool.references == [held[page] for page in range(len(pool.references))]
-            assert sorted([*pool.free, *held]) == list(range(len(pool.references)))
+        assert_accounts_add_up(self.cache)
 
 
 @pytest.mark.parametrize(("backend", "examples", "steps"), [("reference", 80, 50), ("cpu", 50, 50), ("triton", 4, 20)])

@@ -24,6 +24,23 @@ with offline(90) as launches:
 print(*per_decode, len({kernel.hash for kernel in launches}))
 """
 
+SIGNATURES = """
+import sys
+sys.path.insert(0, "kernels")
+import torch
+from offline import offline
+from kvquant import PagedQuantCache
+
+with offline(90) as launches:
+    cache = PagedQuantCache(1, 1, 32, max_tokens=64, device="cpu", backend="triton")
+    seq, memory = cache.add_sequence(), torch.empty(128, dtype=torch.bfloat16)
+    plain, unaligned, strided = (x.view(1, 1, 32) for x in (memory[:32], memory[1:33], memory[:64:2]))
+    for q, options in (plain, {}), (unaligned, {}), (strided, {}), (plain, {"softcap": 9.0}), (plain, {}):
+        cache.begin_step({seq: 1})
+        cache.layers[0](q, plain, plain, **options)
+        print(len({kernel.hash for kernel in launches if kernel.name == "decode"}))
+"""
+
 
 def test_every_kernel_compiles_and_the_decode_loop_keeps_its_budget():
     assert "every kernel compiles" in run_python("kernels/budget.py")
@@ -32,3 +49,8 @@ def test_every_kernel_compiles_and_the_decode_loop_keeps_its_budget():
 def test_lengths_and_batches_cause_no_recompiles():
     """Decode and its finish come in two variants, for few and many rows. Prefill and its finish come in one."""
     assert run_python("-c", COUNT_VARIANTS).split() == ["2", "6"]
+
+
+def test_inputs_that_triton_specializes_on_get_kernels_of_their_own():
+    """A repeated launch skips Triton's own lookup, so it must tell apart all that Triton does."""
+    assert run_python("-c", SIGNATURES).split() == ["1", "2", "3", "4", "4"]

@@ -70,8 +70,8 @@ Call = Any  # a value of that type
 # The entries of `progress`. GATHER resumes at a task and one of its records.
 PHASE, NEXT_ITEM, FILLS_PAGES, NEXT_TASK, NEXT_RECORD, GATHERED = range(6)
 
-TASKS, TOKENS, SHARE, APPENDS = map(int, Header)
-_SLOT, _LENGTH, _COUNT, _OFFSET, _ROW, _FIRST_PAGE, _PAGED, _UNIT = map(int, Column)
+TASKS, TOKENS, SHARE, APPENDS, REACH, CALLS, _ = map(int, Header)
+_SLOT, _LENGTH, _COUNT, _OFFSET, _ROW, _FIRST_PAGE, _PAGED, _UNIT, _TABLE_ROW = map(int, Column)
 
 
 class Span(NamedTuple):
@@ -86,6 +86,7 @@ class Span(NamedTuple):
     paged: int
     first_unit: int
     end_unit: int
+    table_row: int
 
 
 @inline
@@ -103,6 +104,7 @@ def load_task(call: Call, index: int) -> Span:
         int64(row[_PAGED]),
         int64(row[_UNIT]),
         int64(row[PLAN_WIDTH + _UNIT]),
+        int64(row[_TABLE_ROW]),
     )
 
 
@@ -123,7 +125,7 @@ class Work(NamedTuple):
     slopes: Address
     positions: Address  # int32
     scales: Address  # a record's
-    tokens: Address  # [LANES, head_dim]: exact keys or values
+    tokens: Address  # [LANES, head_dim]: exact keys or values, or the centres of a page's codes
     matrix: Address  # the codes or keys that the columns are multiplied with
 
 

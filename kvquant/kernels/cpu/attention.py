@@ -56,7 +56,10 @@ def _begin(call: Call, work: Work, task: Span, head: int, first_pair: int, colum
 def _attend_pages(call: Call, work: Work, task: Span, head: int, columns: int, first: int, last: int) -> None:
     records, page_bytes = call.pages + head * call.record_size, call.kv_heads * call.record_size
     for index in range(first, last):
-        page, following = page_number(call, task.slot, index), page_number(call, task.slot, min(index + 1, last - 1))
+        page, following = (
+            page_number(call, task.table_row, index),
+            page_number(call, task.table_row, min(index + 1, last - 1)),
+        )
         if page >= 0:
             attend_page(
                 call, work, columns, index * PAGE, records + page * page_bytes, records + following * page_bytes

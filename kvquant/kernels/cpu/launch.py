@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kvquant.format import cards
-from kvquant.format.layout import PAGE, Record, partial_width
+from kvquant.format.layout import PAGE, Record, partial_rows, partial_width
 from kvquant.kernels.calls import Options, Schedule, Storage
 from kvquant.kernels.cpu import arguments, compiled, threads
 from kvquant.kernels.cpu.arguments import FILLS_PAGES, GATHERED, NEXT_ITEM, NEXT_RECORD, NEXT_TASK, PHASE
@@ -116,7 +116,7 @@ def attend(
     """Attend into contiguous `out` and `lse`, then store k and v."""
     _, heads, head_dim = q.shape
     tasks = ctypes.c_int32.from_address(schedule.plan.data_ptr() + 4 * arguments.TASKS).value
-    floats = (schedule.workers + tasks) * schedule.task_tokens * heads * partial_width(head_dim)
+    floats = partial_rows(schedule.workers, tasks, schedule.task_tokens) * heads * partial_width(head_dim)
     if scratch is None or scratch.numel() < floats:
         scratch = q.new_empty(floats, dtype=torch.float32)
     sinks = None if options.sinks is None else options.sinks.float()

@@ -14,6 +14,7 @@ from numba import float32
 from kvquant.format.layout import SHORT_STEP
 from kvquant.kernels.cpu.arguments import (
     APPENDS,
+    CALLS,
     COLUMNS,
     FILLS_PAGES,
     NEXT_ITEM,
@@ -109,6 +110,8 @@ def finish(call: Call, work: Work) -> None:
             else:
                 append(call, task)
         index = take_next(call.progress + NEXT_ITEM)
+    if index == tasks and call.plan[TOKENS] <= call.rows:
+        call.plan[CALLS] += 1
     if is_set(call.out) and index == tasks:
         for pair in range(call.plan[TOKENS] * call.q_heads, call.rows * call.q_heads):
             for channel in range(0, call.head_dim, LANES):

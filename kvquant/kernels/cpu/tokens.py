@@ -11,6 +11,7 @@ from kvquant.kernels.cpu.arguments import (
     GATHERED,
     NEXT_RECORD,
     NEXT_TASK,
+    REACH,
     TASKS,
     Call,
     Span,
@@ -25,9 +26,9 @@ GATHERED_FLOATS = 1 << 19  # keys and values that the encoder gets at once
 
 
 @inline
-def page_number(call: Call, slot: int, index: int) -> int:
+def page_number(call: Call, row: int, index: int) -> int:
     """The table's entry, or -1 if there is none or it lies outside the pool."""
-    page = call.table[slot * call.table_width + index] if index < call.table_width else -1
+    page = call.table[row * call.table_width + index] if index < call.table_width * call.plan[REACH] else -1
     return page if 0 <= page < call.num_pages else -1
 
 
@@ -133,7 +134,7 @@ def gather(call: Call) -> None:
             progress[NEXT_RECORD] = 0
             continue
         progress[NEXT_RECORD] += 1
-        page = page_number(call, task.slot, index)
+        page = page_number(call, task.table_row, index)
         if page >= 0:
             for values in range(2):
                 target = call.work + (count * floats + values * floats // 2)

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from kvquant.format.layout import PAGE
 from kvquant.kernels.calls import Options, Schedule, Storage
-from kvquant.kernels.reference.tokens import Entry, exact_tokens, read_pages, read_plan, write
+from kvquant.kernels.reference.tokens import Entry, count_call, exact_tokens, pages_of, read_pages, read_plan, write
 
 EXACT_TOKENS = 1024  # unquantized keys scored at once
 SCORES = 1 << 20  # scores held at once
 
 
 def _key_blocks(storage: Storage, entry: Entry, k: Tensor, v: Tensor, end: int) -> Iterator[tuple[Tensor, Tensor, int]]:
-    yield from read_pages(storage, entry.slot, entry.first_page, entry.paged)
+    yield from read_pages(storage, pages_of(storage, entry), entry.first_page, entry.paged)
     for start in range(entry.paged * PAGE, end, EXACT_TOKENS):
         yield *exact_tokens(storage, entry, k, v, start, min(start + EXACT_TOKENS, end)), start
 
@@ -97,3 +97,4 @@ def attend(
         # Writes follow all reads: a window's dropped page may be another sequence's new one.
         for entry in entries if append else ():
             write(k, v, storage, entry)
+    count_call(schedule.plan, len(q))

@@ -26,15 +26,24 @@ class Entry(NamedTuple):
     first_page: int
     paged: int
     unit: int
+    table_row: int
+    reach: int  # from the plan's header
 
 
 def read_plan(plan: Tensor, rows: int) -> tuple[list[Entry], bool]:
     """The entry of each sequence that has all its tokens within `rows`, and whether the step appends."""
     header = plan[0].tolist()
-    entries = map(Entry._make, plan[1 : header[Header.TASKS] + 1].tolist())
-    return [entry for entry in entries if entry.offset == 0 and entry.row + entry.tokens <= rows], bool(
-        header[Header.APPEND]
-    )
+    entries = (Entry._make([*row, header[Header.REACH]]) for row in plan[1 : header[Header.TASKS] + 1].tolist())
+    return [x for x in entries if x.offset == 0 and x.row + x.tokens <= rows], bool(header[Header.APPEND])
+
+
+def count_call(plan: Tensor, rows: int) -> None:
+    plan[0, Header.CALLS] += plan[0, Header.TOKENS] <= rows
+
+
+def pages_of(storage: Storage, entry: Entry) -> Tensor:
+    """The sequence's part of the page table."""
+    return storage.table[entry.table_row : entry.table_row + entry.reach].view(-1)
 
 
 def _page_batches(storage: Storage, first: int, last: int) -> Iterator[tuple[int, int]]:
@@ -42,18 +51,18 @@ def _page_batches(storage: Storage, first: int, last: int) -> Iterator[tuple[int
     return ((start, min(start + size, last)) for start in range(first, last, size))
 
 
-def _page_ids(storage: Storage, slot: int, first: int, last: int) -> tuple[Tensor, Tensor]:
+def _page_ids(storage: Storage, pages: Tensor, first: int, last: int) -> tuple[Tensor, Tensor]:
     """Entries of the table, and which of them name a page of the pool."""
-    ids = storage.table[slot, first:last]
+    ids = pages[first:last]
     if len(ids) < last - first:
         ids = torch.nn.functional.pad(ids, (0, last - first - len(ids)), value=-1)
     return ids, (ids >= 0) & (ids < len(storage.pages))
 
 
-def read_pages(storage: Storage, slot: int, first: int, last: int) -> Iterator[tuple[Tensor, Tensor, int]]:
+def read_pages(storage: Storage, pages: Tensor, first: int, last: int) -> Iterator[tuple[Tensor, Tensor, int]]:
     """Pages [first, last) a few at a time: fp32 k and v [heads, tokens, head_dim], and their first position."""
     for start, end in _page_batches(storage, first, last):
-        ids, valid = _page_ids(storage, slot, start, end)
+        ids, valid = _page_ids(storage, pages, start, end)
         data = storage.pages.index_select(0, ids * valid)
         if not valid.all():
             data[~valid] = 0xFF  # NaN scales
@@ -82,7 +91,7 @@ def exact_tokens(storage: Storage, entry: Entry, k: Tensor, v: Tensor, start: in
 def write(k: Tensor, v: Tensor, storage: Storage, entry: Entry) -> None:
     end = entry.length + entry.tokens
     for first, last in _page_batches(storage, entry.length // PAGE, end // PAGE):
-        ids, kept = _page_ids(storage, entry.slot, first, last)
+        ids, kept = _page_ids(storage, pages_of(storage, entry), first, last)
         if kept.any():
             keys, values = (
                 x.unflatten(1, (-1, PAGE)) for x in exact_tokens(storage, entry, k, v, first * PAGE, last * PAGE)
@@ -99,3 +108,4 @@ def store(k: Tensor, v: Tensor, storage: Storage, schedule: Schedule) -> None:
     with torch.no_grad():
         for entry in entries if append else ():
             write(k, v, storage, entry)
+    count_call(schedule.plan, len(k))

@@ -8,7 +8,7 @@ import triton.language as tl
 from kvquant.kernels.calls import Options
 from kvquant.kernels.triton.arguments import PAGE, SHORT_STEP, Call, Outputs, Pointers, Strided
 from kvquant.kernels.triton.merge import clear_padding, merge
-from kvquant.kernels.triton.tasks import SHARE, TASKS, find_tile, load_task
+from kvquant.kernels.triton.tasks import CALLS, SHARE, TASKS, TOKENS, find_tile, load_task
 from kvquant.kernels.triton.write import copy_to_ring, write_page, write_recent
 
 
@@ -32,6 +32,8 @@ def finish(
     program, tasks = tl.program_id(0), tl.load(layer.plan_ptr + TASKS)
     # Few programs of this size are resident, so in decoding the mergers append, and most writers end after one load.
     MERGERS_APPEND: tl.constexpr = SPEC.one_token and outputs.out_ptr is not None
+    if (program == 0) & (tl.load(layer.plan_ptr + TOKENS) <= rows):
+        tl.atomic_add(layer.plan_ptr + CALLS, 1, sem="relaxed")
     if program < writers:
         index, head = program // SPEC.kv_heads, program % SPEC.kv_heads
         if SPEC.one_token:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvquant.format import cards
-from kvquant.format.layout import PAGE, Record
+from kvquant.format.layout import PAGE, Record, partial_rows
 from kvquant.kernels.calls import Options, Schedule, Storage
 from kvquant.kernels.triton import interpreter, settings
 from kvquant.kernels.triton.arguments import INTERPRETED, Outputs, Pointers, Spec, Strided
@@ -119,7 +119,7 @@ def _run(
     bounds, attending = (rows, num_pages, table_width), outputs.out_ptr is not None
     partials, mergers = None, 0
     if attending and task_tokens:
-        floats = (workers + tasks) * task_tokens * q_heads * spec.partial_width
+        floats = partial_rows(workers, tasks, task_tokens) * q_heads * spec.partial_width
         fits = scratch is not None and scratch.numel() >= floats
         partials = scratch if fits else torch.empty(floats, dtype=torch.float32, device=device)
         mergers = tasks * task_tokens * spec.merge_tiles

@@ -11,8 +11,8 @@ from kvquant.format.layout import PLAN_WIDTH, Column, Header
 from kvquant.kernels.triton.arguments import RING, Call, Strided
 
 WIDTH = tl.constexpr(PLAN_WIDTH)
-TASKS, TOKENS, SHARE, APPEND = (tl.constexpr(int(column)) for column in Header)
-SLOT, LENGTH, COUNT, OFFSET, ROW, FIRST_PAGE, PAGED, UNIT = (tl.constexpr(int(column)) for column in Column)
+TASKS, TOKENS, SHARE, APPEND, REACH, CALLS, _ = (tl.constexpr(int(column)) for column in Header)
+SLOT, LENGTH, COUNT, OFFSET, ROW, FIRST_PAGE, PAGED, UNIT, TABLE_ROW = (tl.constexpr(int(column)) for column in Column)
 
 
 class Task(NamedTuple):
@@ -28,6 +28,8 @@ class Task(NamedTuple):
     first_unit: Any
     end_unit: Any
     append: Any
+    table_row: Any
+    reach: Any
 
 
 @triton.jit
@@ -46,6 +48,8 @@ def load_task(plan_ptr: tl.tensor, index: tl.tensor, rows: tl.tensor) -> Task:
         tl.load(ptr + UNIT),
         tl.load(ptr + WIDTH + UNIT),
         tl.load(plan_ptr + APPEND),
+        tl.load(ptr + TABLE_ROW),
+        tl.load(plan_ptr + REACH),
     )
 
 
@@ -133,8 +137,8 @@ def load_exact(
 @triton.jit
 def load_page_id(call: Call, task: Task, index: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """The table's entry, or -1 past its end."""
-    ptr = call.layer.table_ptr + task.slot.to(tl.int64) * call.table_width + index
-    return tl.load(ptr, mask=wanted & (index < call.table_width), other=-1)
+    ptr = call.layer.table_ptr + task.table_row.to(tl.int64) * call.table_width + index
+    return tl.load(ptr, mask=wanted & (index < call.table_width * task.reach), other=-1)
 
 
 @triton.jit

@@ -1,0 +1,49 @@
+"""Truncating into a page whose tokens have left the ring: they are read back from the page and put there again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence as Many
+
+import torch
+from torch import Tensor
+
+from kvquant.cache.layer import Layer
+from kvquant.cache.sequences import Cut, Sequence
+from kvquant.format.layout import PAGE, RING
+from kvquant.ops import storage
+
+
+def ring_parts(sequence: Sequence, length: int, layers: Many[Layer]) -> list[Tensor]:
+    """Per layer, the slots of the tokens that a cut at `length` keeps of its page."""
+    start = length // PAGE * PAGE % RING
+    return [layer.storage.recent[sequence.slot, :, :, start : start + length % PAGE] for layer in layers]
+
+
+def reopens_page(sequence: Sequence, length: int) -> bool:
+    return bool(length % PAGE) and sequence.ring_floor > length // PAGE
+
+
+def after_truncation(sequence: Sequence, length: int, layers: Many[Layer]) -> tuple[Cut, ...]:
+    """The sequence's cuts at its new length. If that reopens a page, the last one holds its tokens."""
+    page, count = length // PAGE, length % PAGE
+    reopens = reopens_page(sequence, length)
+    if not reopens and (not sequence.cuts or sequence.cuts[-1].length <= length):
+        return sequence.cuts
+    oldest = min(pages.first for pages in sequence.lists)  # windows have dropped the pages before it
+    cuts = tuple(cut for cut in sequence.cuts if oldest <= cut.length // PAGE < page)
+    earlier = next((cut for cut in sequence.cuts if cut.length // PAGE == page), None)
+    if earlier is not None and earlier.length >= length:
+        return (*cuts, Cut(length, tuple(x[:, :, :count] for x in earlier.tokens))) if count else cuts
+    if not reopens:
+        return cuts if earlier is None else (*cuts, earlier)
+    tokens = []
+    for layer in layers:
+        read = storage.read_page(layer.storage, layer.group.pages_of(sequence).ids[page])[:, :, :count].cpu()
+        known = read[:, :, :0] if earlier is None else earlier.tokens[layer.index]
+        tokens.append(torch.cat([known, read[:, :, known.shape[2] :]], 2))
+    return (*cuts, Cut(length, tuple(tokens)))
+
+
+def write(parts: list[Tensor], tokens: Many[Tensor]) -> None:
+    for part, x in zip(parts, tokens, strict=False):
+        part.copy_(x)
