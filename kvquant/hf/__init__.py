@@ -5,6 +5,6 @@ from kvquant.sizing.configs import require_transformers
 require_transformers()
 
 from kvquant.hf.cache import QuantCache
-from kvquant.hf.switch import make_cache
+from kvquant.hf.making import make_cache
 
 __all__ = ["QuantCache", "make_cache"]

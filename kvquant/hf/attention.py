@@ -15,7 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from kvquant.hf.cache import QuantCache, QuantLayer
 from kvquant.hf.deferred import plain, source_of
-from kvquant.hf.masks import Mask, real_on_diagonal
+from kvquant.hf.masks import Mask, real_on_diagonal, shown_before
 
 _UNDERSTOOD = {"module", "query", "key", "value", "attention_mask", "dropout", "scaling", "softcap", "s_aux", "kwargs"}
 _UNDERSTOOD |= {"sliding_window", "is_causal"}
@@ -54,22 +54,31 @@ def dense_attention(
     return _eager_of(module.__class__)(module, q, k, v, mask, **kwargs)
 
 
+def _refuse_shown_padding(shown: NDArray[np.bool_], stored: NDArray[np.bool_]) -> None:
+    if (shown & ~stored).any():
+        raise ValueError(
+            "attention_mask must keep masking the earlier padding, which was not stored, but it shows some of it"
+        )
+
+
 def _new_tokens(layer: QuantLayer, mask: Tensor | None, batch: int) -> tuple[NDArray[np.bool_], bool]:
     """Which of the pass's positions are not padding, and whether the mask hides a token that is stored."""
     stored, description = layer.pool.real, source_of(mask)
-    past, end = stored.shape[1], stored.shape[1] + layer.added
+    added = layer.pool.current.added[layer.index]
+    past, end = stored.shape[1], stored.shape[1] + added
     if mask is not None and description is None:
-        return real_on_diagonal(plain(mask), batch, layer.added), False
+        if not stored.all():
+            shown = shown_before(plain(mask), added)[:, -past:]
+            _refuse_shown_padding(shown, stored[:, past - shown.shape[1] :])
+        return real_on_diagonal(plain(mask), batch, added), False
     real = np.ones((batch, end), bool) if description is None or description.real is None else description.real
     if real.shape[0] != batch or real.shape[1] < end:
         raise ValueError(
             f"attention_mask must cover the cached and the new positions, {[batch, end]}, got {list(real.shape)}"
         )
     changed = past > 0 and not np.array_equal(real[:, :past], stored)
-    if changed and (real[:, :past] & ~stored).any():
-        raise ValueError(
-            "attention_mask must keep masking the earlier padding, which was not stored, but it shows some of it"
-        )
+    if changed:
+        _refuse_shown_padding(real[:, :past], stored)
     return real[:, past:end], changed
 
 
@@ -82,8 +91,8 @@ def _obstacle(
         return "the model changes its keys or values after caching them"
     if not isinstance(description, Mask) or not description.is_causal(layer.pool.window):
         return "the attention mask is not plainly causal"
-    if layer.pool.obstacle:
-        return layer.pool.obstacle
+    if layer.pool.current.obstacle:
+        return layer.pool.current.obstacle
     for name in "dropout", "output_attentions":
         if kwargs.get(name):
             return f"{name} is on"
@@ -108,17 +117,18 @@ class _NoGradient(torch.autograd.Function):
 def attend(
     cache: QuantCache, eager: bool, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **kwargs: Any
 ) -> Any:
-    layer = cache.updated
-    if layer is None or layer.new is None:
+    current = cache.current
+    layer = None if current is None else current.updated
+    if current is None or layer is None or layer not in current.new:
         return dense_attention(module, q, k, v, mask, eager, **kwargs)
-    pool, new = layer.pool, layer.new
-    if pool.step is None:
+    pool, new = layer.pool, current.new[layer]
+    if pool.current.real is None:
         real, hides_tokens = _new_tokens(layer, mask, len(q))
         pool.begin(real, new[1])
         if hides_tokens:
-            pool.obstacle = "the attention mask hides tokens that are already cached"
+            pool.current.obstacle = "the attention mask hides tokens that are already cached"
         elif pool.window_counts_padding():
-            pool.obstacle = "there is padding after the first token, inside a sliding window"
+            pool.current.obstacle = "there is padding after the first token, inside a sliding window"
 
     if obstacle := _obstacle(layer, module, k, v, mask, kwargs):
         cache.warn(f"{obstacle}, so such calls dequantize the cache for the model's own attention, which is slow")
@@ -130,7 +140,7 @@ def attend(
         out = pool.attend(layer.index, q, *new, options)
         result = _NoGradient.apply(out, q, *new) if any(x.requires_grad for x in (q, *new)) else out, None
         cache.fused_calls += 1
-    layer.new, layer.served = None, True
+    current.attended(layer)
     if cache.observer is not None:
         cache.observer.attended(module, q, mask, result[0], kwargs)
     return result

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -14,7 +13,7 @@ from transformers.cache_utils import CacheLayerMixin
 
 from kvquant.cache.memory import MemoryReport
 from kvquant.format import checks
-from kvquant.hf.deferred import Deferred
+from kvquant.hf.passes import ForwardPass
 from kvquant.hf.pool import BatchPool
 from kvquant.ops import inputs
 
@@ -28,7 +27,7 @@ class Observer(Protocol):
 
 
 class QuantLayer(CacheLayerMixin):
-    """Holds a forward pass's keys and values until attention takes them. The cache reorders and crops the pools."""
+    """One layer of a pool. The cache updates, reorders and crops the pools."""
 
     is_croppable = True
     supports_early_init = False
@@ -37,9 +36,6 @@ class QuantLayer(CacheLayerMixin):
         super().__init__()
         self.pool, self.index, self.stock = pool, index, stock
         self.is_sliding = pool.window is not None
-        self.new: tuple[Tensor, Tensor] | None = None
-        self.added = 0  # positions given to `update` in the forward pass under way
-        self.served = False
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self.is_initialized = True
@@ -48,36 +44,14 @@ class QuantLayer(CacheLayerMixin):
         return 0 if self.pool.window is None else max(0, self.pool.real.shape[1] - self.pool.window + 1)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        batch, heads, tokens, head_dim = key_states.shape
-        if self.added:
-            raise NotImplementedError("kvquant cannot serve a model that updates a layer twice in one forward pass")
-        if self.pool.rows and batch != len(self.pool.rows):
-            raise ValueError(
-                f"the batch must have the cache's {len(self.pool.rows)} rows, got {batch}: use a new cache"
-            )
-        self.lazy_initialization(key_states, value_states)
-        shape = batch, heads, self.get_mask_sizes(tokens)[0], head_dim
-        self.new, self.added = (key_states, value_states), tokens
-        both: list[Tensor] = []
+        raise RuntimeError("this cache must be passed to a call of the model that make_cache was given")
 
-        def dense(which: int) -> Tensor:
-            if not both:
-                both.extend(self._dense())  # reading a page gives keys and values together
-            return both[which]
-
-        return (
-            Deferred((self, 0), lambda: dense(0), shape, key_states.dtype, key_states.device),
-            Deferred((self, 1), lambda: dense(1), shape, value_states.dtype, value_states.device),
-        )
-
-    def _dense(self) -> list[Tensor]:
-        if self.new is None:
-            raise NotImplementedError("kvquant cannot serve a model that uses a layer's keys again after its attention")
-        past = self.pool.past(self.index, self._first_visible(), self.new)
-        return [torch.cat(parts, 2) for parts in zip(past, self.new, strict=True)]
+    def dense(self, new: tuple[Tensor, Tensor]) -> list[Tensor]:
+        past = self.pool.past(self.index, self._first_visible(), new)
+        return [torch.cat(parts, 2) for parts in zip(past, new, strict=True)]
 
     def get_seq_length(self) -> int:
-        return self.pool.real.shape[1] + self.added
+        return self.pool.real.shape[1] + self.pool.current.added.get(self.index, 0)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.pool.real.shape[1] - self._first_visible() + query_length, self._first_visible()
@@ -97,10 +71,10 @@ class QuantCache(Cache):
     def __init__(self, layers: list[Any]) -> None:
         super().__init__(layers=layers)
         self.fused_calls = self.dense_calls = 0
-        self.running = False
-        self.updated: QuantLayer | None = None  # the layer whose keys the next attention call is about
+        self.current: ForwardPass | None = None
         self.observer: Observer | None = None
-        self._warned = self._spoiled = False
+        self._warned = False
+        self._unsound = False  # set while the pools and layers are changed, so that it stays set if that stops short
 
     @property
     def _quantized(self) -> list[QuantLayer]:
@@ -130,17 +104,19 @@ class QuantCache(Cache):
         return total
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        layer = self.layers[layer_idx]
-        if isinstance(layer, QuantLayer):
-            if not self.running:
-                raise RuntimeError("this cache must be passed to a call of the model that make_cache was given")
-            if layer.pool.cache is None and not _storable(key_states, value_states):
-                self._unquantize(layer.pool, key_states, value_states)
-        layer = self.layers[layer_idx]
-        self.updated = layer if isinstance(layer, QuantLayer) else None
-        if self.observer is not None and self.updated is not None:
+        layer, current = self.layers[layer_idx], self.current
+        if current is None:
+            return layer.update(key_states, value_states, *args, **kwargs)
+        if isinstance(layer, QuantLayer) and layer.pool.cache is None and not _storable(key_states, value_states):
+            self._unquantize(layer.pool, key_states, value_states)
+            layer = self.layers[layer_idx]
+        if not isinstance(layer, QuantLayer):
+            current.updated = None
+            return layer.update(key_states, value_states, *args, **kwargs)
+        if self.observer is not None:
             self.observer.updated(key_states, value_states, layer_idx)
-        return layer.update(key_states, value_states, *args, **kwargs)
+        layer.is_initialized = True
+        return current.update(layer, key_states, value_states)
 
     def _unquantize(self, pool: BatchPool, k: Tensor, v: Tensor) -> None:
         self.warn(
@@ -150,73 +126,73 @@ class QuantCache(Cache):
             layer.stock if isinstance(layer, QuantLayer) and layer.pool is pool else layer for layer in self.layers
         ]
 
-    @contextmanager
-    def forward_pass(self) -> Iterator[None]:
-        if self._spoiled:
-            raise RuntimeError("a forward pass failed between this cache's layers: call reset(), or use a new cache")
-        self.running = True
-        try:
-            yield
-        finally:
-            whole = self._end_pass()
-        if not whole:
-            raise NotImplementedError(
-                "kvquant cannot serve this model: some of its layers bypass the cache or attention"
+    def _require_sound(self) -> None:
+        if self._unsound:
+            raise RuntimeError(
+                "a call that changes this cache failed part of the way, or is still running in another thread:"
+                " call reset(), or use a new cache"
             )
 
-    def _end_pass(self) -> bool:
-        """A pass that stopped short is undone if no pool has finished it. Otherwise the cache refuses further use."""
-        layers, pools = self._quantized, self.pools
-        whole = all(layer.served for layer in layers)
-        if not whole:
-            undone = [pool.step is None or pool.paged.abort_step() for pool in pools]
-            self._spoiled = not all(undone) or bool(self._stock)
-        for pool in pools:
-            pool.end(keep=whole)
-            if not whole and not pool.real.size:
-                pool.reset()
-        for layer in layers:
-            layer.new, layer.added, layer.served = None, 0, False
-        self.running, self.updated = False, None
-        return whole
+    def run_pass(self, forward: Callable[[], Any]) -> Any:
+        """A pass that fails anywhere is undone. transformers' own layers cannot be, so with those the cache refuses."""
+        self._require_sound()
+        self._unsound = True
+        current = self.current = ForwardPass(self.pools)
+        try:
+            result = forward()
+            if current.served < len(self._quantized):
+                raise NotImplementedError(
+                    "kvquant cannot serve this model: some of its layers bypass the cache or attention"
+                )
+        except BaseException:
+            current.undo()
+            self.current, self._unsound = None, bool(self._stock)
+            raise
+        current.keep()
+        self.current, self._unsound = None, False
+        return result
+
+    def _change(self, stock: Callable[[Any], object], pool: Callable[[BatchPool], object]) -> None:
+        self._require_sound()
+        self._unsound = True
+        for layer in self._stock:
+            stock(layer)
+        for each in self.pools:
+            pool(each)
+        self._unsound = False
+
+    def _select(self, indices: Tensor, stock: Callable[[Any], object]) -> None:
+        batch = max((len(pool.rows) for pool in self.pools), default=0)
+        rows = torch.arange(batch, device="cpu")[torch.as_tensor(indices).cpu()].tolist() if batch else []
+        self._change(stock, lambda pool: pool.select(rows))
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        for layer in self._stock:
-            layer.batch_select_indices(indices)
-        self._select(indices)
+        self._select(indices, lambda layer: layer.batch_select_indices(indices))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        for layer in self._stock:
-            layer.reorder_cache(beam_idx)
-        self._select(beam_idx)
-
-    def _select(self, indices: Tensor) -> None:
-        on_host = torch.as_tensor(indices).cpu()
-        for pool in self.pools:
-            if pool.rows:
-                pool.select(torch.arange(len(pool.rows), device="cpu")[on_host].tolist())
+        self._select(beam_idx, lambda layer: layer.reorder_cache(beam_idx))
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        for layer in self._stock:
-            layer.batch_repeat_interleave(repeats)
-        for pool in self.pools:
-            pool.select([row for row in range(len(pool.rows)) for _ in range(repeats)])
+        repeats = checks.whole("repeats", repeats)
+        self._change(
+            lambda layer: layer.batch_repeat_interleave(repeats),
+            lambda pool: pool.select([row for row in range(len(pool.rows)) for _ in range(repeats)]),
+        )
 
     def crop(self, tokens_to_remove: int | Tensor) -> None:
         """A negative number removes tokens, 0 removes none, and a positive one is the length to keep."""
+        self._require_sound()
         number = int(tokens_to_remove)
-        kept = {pool: number if number > 0 else max(0, pool.real.shape[1] + number) for pool in self.pools if number}
-        for pool, positions in kept.items():
+        kept = {pool: number if number > 0 else max(0, pool.real.shape[1] + number) for pool in self.pools}
+        for pool, positions in kept.items() if number else ():
             pool.kept_by_crop(positions)
-        for layer in self._stock:
-            layer.crop(number)
-        for pool, positions in kept.items():
-            pool.crop(positions)
+        self._change(lambda layer: layer.crop(number), lambda pool: pool.crop(kept[pool]) if number else None)
 
     def reset(self) -> None:
+        self._unsound = True
         for part in *self._stock, *self.pools:
             part.reset()
-        self._spoiled = False
+        self.current, self._unsound = None, False
 
     def offload(self, layer_idx: int, only_non_sliding: bool = True) -> None:
         raise NotImplementedError("a kvquant cache does not offload layers")

@@ -14,6 +14,8 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask, sliding_
 
 from kvquant.hf.deferred import Deferred
 
+HIDDEN = -1000.0  # people also hide a position with -1e4 or -1e9
+
 
 def _same_closure(a: Any, b: Any) -> bool:
     """transformers composes mask functions as closures, anew in each forward pass."""
@@ -72,3 +74,10 @@ def real_on_diagonal(mask: Tensor, batch: int, tokens: int) -> NDArray[np.bool_]
     diagonal = mask[..., -tokens:].diagonal(dim1=-2, dim2=-1)
     visible = diagonal if mask.dtype == torch.bool else diagonal > torch.finfo(mask.dtype).min / 2
     return visible.any(1).expand(batch, tokens).cpu().numpy()
+
+
+def shown_before(mask: Tensor, tokens: int) -> NDArray[np.bool_]:
+    """[batch, earlier positions] from such a mask: those to which a new token that is no padding gives any weight."""
+    visible = mask if mask.dtype == torch.bool else mask > HIDDEN
+    asking = visible[..., -tokens:].diagonal(dim1=-2, dim2=-1)
+    return (visible[..., :-tokens] & asking[..., None]).any(2).any(1).cpu().numpy()

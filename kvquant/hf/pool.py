@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,22 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvquant.cache.paged import PagedQuantCache
-from kvquant.format.checks import FormatSpec
+from kvquant.format.checks import MAX_CONTEXT, FormatSpec
 from kvquant.format.errors import OutOfPagesError
 from kvquant.format.layout import PAGE, ROLLBACK
 
 GROWTH = 8  # a full pool grows by an eighth, so the copies cost a constant per token
 DRAFT_ROLLBACK = 512  # tokens that a windowed layer keeps behind its window during assisted generation
+
+
+@dataclass
+class PoolPass:
+    """A pool's part of the forward pass under way."""
+
+    added: dict[int, int] = field(default_factory=dict)  # the positions that each layer has been given
+    real: NDArray[np.bool_] | None = None  # [batch, positions]: which of them are stored. None until the step begins
+    packed: Tensor | None = None  # their indices, unless all are
+    obstacle: str | None = None  # why the kernels cannot serve the pass
 
 
 class BatchPool:
@@ -27,10 +38,8 @@ class BatchPool:
         self.cache: PagedQuantCache | None = None
         self.rows: list[int] = []  # a sequence for each row of the batch
         self.real: NDArray[np.bool_] = np.ones((0, 0), bool)  # [batch, positions]: which ones are stored
-        self.step: NDArray[np.bool_] | None = None  # the same for the forward pass under way
-        self.obstacle: str | None = None  # why the kernels cannot serve that pass
-        self._packed: Tensor | None = None
-        self._rollback = ROLLBACK
+        self.current = PoolPass()
+        self._rollback, self._context = ROLLBACK, 0
 
     @property
     def paged(self) -> PagedQuantCache:
@@ -39,14 +48,19 @@ class BatchPool:
 
     def allow_drafts(self) -> None:
         if self.window is not None and self._rollback != DRAFT_ROLLBACK:
-            self._rollback = DRAFT_ROLLBACK
             if self.cache is not None:
                 self.cache.grow(max_rollback=DRAFT_ROLLBACK)
+            self._rollback = DRAFT_ROLLBACK
 
     def begin(self, real: NDArray[np.bool_], like: Tensor) -> None:
         """Start a step for new values `like` [batch, KV heads, tokens, head_dim], of which `real` are not padding."""
         batch, heads, _, head_dim = like.shape
         counts = real.sum(1).tolist()
+        positions = self.real.shape[1] + real.shape[1]
+        context = max(positions, min(2 * positions + PAGE, MAX_CONTEXT))  # the page table grows with the batch's length
+        if self.cache is not None and positions > self._context:
+            self.cache.grow(max_context=context)
+            self._context = context
         if self.cache is None:
             self.cache = PagedQuantCache(
                 len(self.formats),
@@ -55,34 +69,46 @@ class BatchPool:
                 self.formats,
                 max_tokens=sum(counts) + PAGE * batch,
                 max_seqs=batch,
+                max_context=context,
                 window=self.window,
                 max_rollback=self._rollback,
                 dtype=like.dtype,
                 device=like.device,
                 backend=self._backend,
             )
+            self._context = context
             self.rows, self.real = [self.cache.add_sequence() for _ in range(batch)], real[:, :0]
         while True:
             try:
-                self.cache.begin_step({seq: count for seq, count in zip(self.rows, counts, strict=True) if count})
+                self.cache.begin_step(
+                    {seq: count for seq, count in zip(self.rows, counts, strict=True) if count}, hold=True
+                )
                 break
             except OutOfPagesError:
                 size = self.cache.max_tokens
                 self.cache.grow(max_tokens=size + max(size // GROWTH, sum(counts) + PAGE * batch))
-        self.step = real
-        self._packed = None if real.all() else torch.from_numpy(np.flatnonzero(real)).to(like.device)
+        self.current.real = real
+        self.current.packed = None if real.all() else torch.from_numpy(np.flatnonzero(real)).to(like.device)
 
-    def end(self, keep: bool) -> None:
-        if keep and self.step is not None:
-            self.real = np.concatenate([self.real, self.step], 1)
-        self.step = self.obstacle = self._packed = None
+    def keep(self) -> None:
+        if self.current.real is not None:
+            self.paged.end_step()
+            self.real = np.concatenate([self.real, self.current.real], 1)
+        self.current = PoolPass()
+
+    def undo(self) -> None:
+        if not self.real.size:
+            self.reset()
+        elif self.cache is not None:
+            self.cache.abort_step()
+        self.current = PoolPass()
 
     def _pack(self, x: Tensor) -> Tensor:
         """[batch, heads, tokens, head_dim] to the cache's rows. In decoding, each operation saved here shows."""
         tokens = x.select(2, 0) if x.shape[2] == 1 else x.transpose(1, 2).flatten(0, 1)
         if tokens.dtype != self.paged.dtype:
             tokens = tokens.to(self.paged.dtype)
-        return tokens if self._packed is None else tokens[self._packed]
+        return tokens if self.current.packed is None else tokens[self.current.packed]
 
     def store(self, index: int, k: Tensor, v: Tensor) -> None:
         self.paged.layers[index].store(self._pack(k), self._pack(v))
@@ -91,15 +117,15 @@ class BatchPool:
         """[batch, tokens, heads, head_dim] from inputs [batch, heads, tokens, head_dim]."""
         batch, heads, tokens, head_dim = q.shape
         out: Tensor = self.paged.layers[index](self._pack(q), self._pack(k), self._pack(v), **options)
-        if self._packed is None:
+        if self.current.packed is None:
             return out.view(batch, tokens, heads, head_dim)
         out = (
             out.new_zeros(batch * tokens, heads, head_dim)
-            .index_copy_(0, self._packed, out)
+            .index_copy_(0, self.current.packed, out)
             .unflatten(0, (batch, tokens))
         )
-        assert self.step is not None
-        if ended := np.flatnonzero(~self.step[:, -1]).tolist():
+        assert self.current.real is not None
+        if ended := np.flatnonzero(~self.current.real[:, -1]).tolist():
             # `generate` samples from the last position even where it is padding. That query sees all of its row.
             last, seqs = q[ended, :, -1].to(out.dtype), [self.rows[row] for row in ended]
             out[ended, -1] = self.paged.layers[index].query_stored(last, seqs, **options)
@@ -110,13 +136,13 @@ class BatchPool:
 
         transformers counts such positions against the window. The kernels count stored tokens.
         """
-        assert self.step is not None
+        assert self.current.real is not None
         if self.window is None:
             return False
-        near = np.concatenate([self.real[:, -self.window :], self.step], 1)
+        near = np.concatenate([self.real[:, -self.window :], self.current.real], 1)
         if near.all():
             return False
-        real = np.concatenate([self.real, self.step], 1)
+        real = np.concatenate([self.real, self.current.real], 1)
         started = np.logical_or.accumulate(real, 1)
         return bool(((started[:, -near.shape[1] :] & ~near).any(1) & (started.sum(1) > self.window)).any())
 
@@ -160,4 +186,4 @@ class BatchPool:
         self.real = self.real[:, :positions]
 
     def reset(self) -> None:
-        self.cache, self.rows, self.real, self.step = None, [], np.ones((0, 0), bool), None
+        self.cache, self.rows, self.real, self.current = None, [], np.ones((0, 0), bool), PoolPass()

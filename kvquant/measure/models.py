@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -34,9 +33,11 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype | None = None
 
 
 def logits_of(model: Any, ids: Tensor, cache: Any, keep: int) -> Tensor:
-    """The last `keep` positions' logits, or all for 0. Newer transformers renames `past_key_values` to `cache`."""
-    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    logits: Tensor = model(input_ids=ids, use_cache=True, logits_to_keep=keep, **{keyword: cache}).logits
+    """The last `keep` positions' logits, or all for 0."""
+    from kvquant.hf.wrappers import cache_keyword
+
+    keywords = {cache_keyword(model): cache}
+    logits: Tensor = model(input_ids=ids, use_cache=True, logits_to_keep=keep, **keywords).logits
     return logits
 
 

@@ -10,12 +10,13 @@ from tiny_models import ARCHITECTURES, MIXED, tiny, tokens
 from transformers import DynamicCache
 
 from kvquant import PagedQuantCache
-from kvquant.hf import make_cache, switch
+from kvquant.hf import make_cache, making
 from kvquant.hf.deferred import Deferred
 
 pytestmark = pytest.mark.filterwarnings("error:kvquant")
 
-TOLERANCE = 0.02  # of the logits, at INT8
+# The mean relative error of the logits at INT8. Generated tokens all read pages, whereas a prompt's do not.
+TOLERANCE, WHEN_GENERATING = 0.004, 0.008
 
 
 def in_chunks(model, cache, ids, sizes, mask=None):
@@ -27,10 +28,10 @@ def in_chunks(model, cache, ids, sizes, mask=None):
     return torch.cat(logits, 1)
 
 
-def assert_close(got, want):
+def assert_close(got, want, tolerance=TOLERANCE):
     errors = (got - want).norm(dim=-1) / want.norm(dim=-1)
-    assert errors.max() < 5 * TOLERANCE
-    assert errors.mean() < TOLERANCE
+    assert errors.max() < 0.1
+    assert errors.mean() < tolerance
 
 
 def assert_generates_like_eager(model, cache, ids, mask=None, **options):
@@ -46,7 +47,7 @@ def assert_generates_like_eager(model, cache, ids, mask=None, **options):
     new = result.sequences.shape[1] - ids.shape[1]
     for row, real, got in zip(result.sequences, mask.bool(), torch.stack(result.logits, 1), strict=True):
         unpadded = torch.cat([row[: len(real)][real], row[len(real) : -1]])
-        assert_close(got, model(unpadded[None]).logits[0, -new:])
+        assert_close(got, model(unpadded[None]).logits[0, -new:], WHEN_GENERATING)
     assert (cache.fused_calls > 0, cache.dense_calls) == (True, 0)
     return result.sequences
 
@@ -151,7 +152,7 @@ def test_right_padding(kind):
 
 def test_layers_on_two_devices_get_a_pool_each(monkeypatch):
     model = tiny()
-    assert switch.layer_devices(model.get_decoder()) == {0: model.device, 1: model.device}
+    assert making.layer_devices(model.get_decoder()) == {0: model.device, 1: model.device}
     if torch.cuda.device_count() > 1:
         accelerate = pytest.importorskip("accelerate")
         places = {
@@ -159,7 +160,7 @@ def test_layers_on_two_devices_get_a_pool_each(monkeypatch):
         }
         model = accelerate.dispatch_model(model, places | {"model.layers.1": 1})
     else:
-        monkeypatch.setattr(switch, "layer_devices", lambda decoder: {0: "one", 1: "another"})
+        monkeypatch.setattr(making, "layer_devices", lambda decoder: {0: "one", 1: "another"})
     cache = make_cache(model, ["int8", ("int8", "int8")])
     assert_generates_like_eager(model, cache, tokens(2, 200))
     assert len(cache.pools) == 2

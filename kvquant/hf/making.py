@@ -1,91 +1,18 @@
-"""Making a cache for a model, and switching the model to our attention for just the passes that use one."""
+"""Making a cache for a model: which of its layers go into which pool."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial, update_wrapper
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from kvquant.format import checks
 from kvquant.format.checks import FormatSpec
-from kvquant.hf.attention import attend, dense_attention
+from kvquant.hf import dispatch, wrappers
 from kvquant.hf.cache import QuantCache, QuantLayer
-from kvquant.hf.masks import deferred_mask
 from kvquant.hf.pool import BatchPool
-
-NAME = "kvquant"
-
-
-class _Thread(threading.local):
-    """The forward pass that this thread is in."""
-
-    cache: QuantCache | None = None
-    eager = False
-
-
-_thread = _Thread()
-_lock = threading.Lock()
-_switched: dict[int, tuple[str, int]] = {}  # by a config's id: its own back end, and the passes under way
-
-
-def _attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
-) -> Any:
-    if _thread.cache is None:  # another thread has switched the model
-        return dense_attention(module, q, k, v, attention_mask, False, **kwargs)
-    return attend(_thread.cache, _thread.eager, module, q, k, v, attention_mask, **kwargs)
-
-
-AttentionInterface.register(NAME, _attention)
-AttentionMaskInterface.register(NAME, deferred_mask)
-
-
-@contextmanager
-def _switched_to_ours(config: Any, cache: QuantCache) -> Iterator[None]:
-    with _lock:
-        own, passes = _switched.get(id(config), (config._attn_implementation, 0))
-        _switched[id(config)] = own, passes + 1
-        config._attn_implementation_internal = NAME  # the public setter would switch a vision tower too
-    try:
-        _thread.cache, _thread.eager = cache, own == "eager"
-        yield
-    finally:
-        _thread.cache = None
-        with _lock:
-            _, passes = _switched.pop(id(config))
-            if passes > 1:
-                _switched[id(config)] = own, passes - 1
-            else:
-                config._attn_implementation_internal = own
-
-
-@torch.compiler.disable
-def _forward_with(cache: QuantCache, module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
-    if _thread.cache is not None:  # an outer module has begun the pass
-        return forward(*args, **kwargs)
-    with cache.forward_pass(), _switched_to_ours(module.config.get_text_config(decoder=True), cache):
-        return forward(*args, **kwargs)
-
-
-def _forward(module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    for value in (*args, *kwargs.values()):
-        if isinstance(value, QuantCache):
-            return _forward_with(value, module, forward, args, kwargs)
-    return forward(*args, **kwargs)
-
-
-def _wrap_forwards(model: Any) -> None:
-    """Hooks would not do: PyTorch skips even an `always_call` one on Ctrl-C, which would leave the model switched."""
-    for module in model.modules():
-        if isinstance(module, PreTrainedModel) and getattr(module.forward, "func", None) is not _forward:
-            module.forward = update_wrapper(partial(_forward, module, module.forward), module.forward)
 
 
 def layer_devices(decoder: Any) -> dict[int, torch.device]:
@@ -122,9 +49,9 @@ def make_cache(model: Any, format: FormatSpec | list[FormatSpec] = "int8", *, ba
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
     if model.config.is_encoder_decoder:
         raise NotImplementedError(f"kvquant serves decoder-only models, got the encoder-decoder {type(model).__name__}")
-    if not model._can_set_attn_implementation():
-        raise NotImplementedError(f"kvquant cannot serve {type(model).__name__}: its attention cannot be replaced")
     config = model.config.get_text_config(decoder=True)
+    if not (model._can_set_attn_implementation() and dispatch.can_redirect(config)):
+        raise NotImplementedError(f"kvquant cannot serve {type(model).__name__}: its attention cannot be replaced")
     layers = DynamicCache(config=model.config).layers  # transformers chooses each layer's kind
     formats = checks.per_layer("format", format, max(len(layers), config.num_hidden_layers), checks.parse_format)
     reasons, devices = _unservable(config, layers), layer_devices(model.get_decoder())
@@ -137,7 +64,7 @@ def make_cache(model: Any, format: FormatSpec | list[FormatSpec] = "int8", *, ba
             pool.formats.append(formats[i])
     if not pools:
         raise NotImplementedError(f"kvquant cannot serve {type(model).__name__}: it has no plain attention layer")
-    _wrap_forwards(model)
+    wrappers.wrap(model)
     cache = QuantCache(layers)
     if reasons:
         cache.warn(f"layers {sorted(reasons)} {' or '.join(sorted(set(reasons.values())))}, and stay unquantized")

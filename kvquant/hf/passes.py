@@ -1,0 +1,62 @@
+"""One forward pass over a cache. It alone knows how far the pass has come, and either keeps all of it or none."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from kvquant.hf.deferred import Deferred
+from kvquant.hf.pool import BatchPool, PoolPass
+
+if TYPE_CHECKING:
+    from kvquant.hf.cache import QuantLayer
+
+
+class ForwardPass:
+    def __init__(self, pools: list[BatchPool]) -> None:
+        self._pools = pools
+        self.new: dict[QuantLayer, tuple[Tensor, Tensor]] = {}  # keys and values that attention has not yet taken
+        self.updated: QuantLayer | None = None  # the layer whose keys the next attention call is about
+        self.served = 0
+        for pool in pools:
+            pool.current = PoolPass()
+
+    def update(self, layer: QuantLayer, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Hold the new keys and values. What it returns stands for all of the layer's."""
+        batch, heads, tokens, head_dim = k.shape
+        pool = layer.pool
+        if layer.index in pool.current.added:
+            raise NotImplementedError("kvquant cannot serve a model that updates a layer twice in one forward pass")
+        if pool.rows and batch != len(pool.rows):
+            raise ValueError(f"the batch must have the cache's {len(pool.rows)} rows, got {batch}: use a new cache")
+        shape = batch, heads, layer.get_mask_sizes(tokens)[0], head_dim
+        self.new[layer], self.updated, pool.current.added[layer.index] = (k, v), layer, tokens
+        both: list[Tensor] = []
+
+        def dense(which: int) -> Tensor:
+            if not both:  # reading a page gives keys and values together
+                if layer not in self.new:
+                    raise NotImplementedError(
+                        "kvquant cannot serve a model that uses a layer's keys again after its attention"
+                    )
+                both.extend(layer.dense(self.new[layer]))
+            return both[which]
+
+        return (
+            Deferred((layer, 0), lambda: dense(0), shape, k.dtype, k.device),
+            Deferred((layer, 1), lambda: dense(1), shape, v.dtype, v.device),
+        )
+
+    def attended(self, layer: QuantLayer) -> None:
+        del self.new[layer]
+        self.served += 1
+
+    def keep(self) -> None:
+        for pool in self._pools:
+            pool.keep()
+
+    def undo(self) -> None:
+        self.new.clear()
+        for pool in self._pools:
+            pool.undo()
