@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ def available(name: str, probe: Callable[[], Any]) -> bool:
     return True
 
 
-def write_csv(path: Path, rows: list[dict[str, Any]], show: bool = False) -> None:
+def write_csv(path: Path, rows: list[dict[str, Any]], show: bool = False, quiet: bool = False) -> None:
     if not rows:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -39,4 +39,18 @@ def write_csv(path: Path, rows: list[dict[str, Any]], show: bool = False) -> Non
         table = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         print("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table))
-    print(f"wrote {path}", flush=True)
+    if not quiet:
+        print(f"wrote {path}", flush=True)
+
+
+def read_csv(path: Path) -> list[dict[str, Any]]:
+    """No rows if there is no file."""
+    if not path.exists():
+        return []
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def merged(old: list[dict[str, Any]], new: list[dict[str, Any]], keys: Sequence[str]) -> list[dict[str, Any]]:
+    """A new row takes the place of the old one with the same `keys`, so that a partial run loses nothing."""
+    return list({tuple(str(row[key]) for key in keys): row for row in (*old, *new)}.values())

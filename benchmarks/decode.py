@@ -1,6 +1,6 @@
-"""Check and time kvquant beside its peers, and write the result files and a plot.
+"""Check and time kvquant beside its peers, and update the result files and a plot.
 
-python benchmarks/decode.py [--quick] [--only 'kvquant|sdpa']
+python benchmarks/decode.py [--quick] [--only 'kvquant|sdpa'] [--groups 'large|drafts']
 TRITON_INTERPRET=1 python benchmarks/decode.py --tiny     # proves the harness on a CPU; its times mean nothing
 """
 
@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
+import os
 import re
 import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ import grid
 import report
 import torch
 from peers import PEERS, Candidate
+from torch.nn.functional import scaled_dot_product_attention
 
 from kvquant import PagedQuantCache, ops
 from kvquant.measure.timing import Workload, measure
@@ -41,7 +43,9 @@ def problem_of(case: grid.Case) -> Problem:
 
 def _measure(workload: Workload) -> dict[str, float]:
     device = parse_device(None)
-    timing = measure(workload, device) if device.type == "cuda" else measure(workload, device, steps=1, samples=1)
+    timing = (
+        measure(workload, device, samples=3) if device.type == "cuda" else measure(workload, device, steps=1, samples=1)
+    )
     times = {"microseconds": timing.median, "fastest": timing.low, "slowest": timing.high}
     return {name: round(value, 2) for name, value in times.items()} | {
         "gb_per_second": float(f"{workload.bytes_read / timing.median / 1e3:.4g}")
@@ -61,7 +65,6 @@ def time_candidate(index: int, case: grid.Case) -> dict[str, float]:
         except Exception as caught:
             failure = failure if isinstance(caught, NotImplementedError) and failure else caught
         workload = None
-        torch.cuda.empty_cache()
     if not results:
         kind = next((x for x in (ImportError, NotImplementedError) if isinstance(failure, x)), RuntimeError)
         raise kind(checkout.first_line(failure))  # a peer's own exception may not survive pickling
@@ -69,36 +72,46 @@ def time_candidate(index: int, case: grid.Case) -> dict[str, float]:
 
 
 def time_ceilings(prompt: int) -> dict[str, dict[str, float]]:
-    """A plain read and copy, and writing a prompt in each format. Copies and writes count bytes in and out."""
+    """A plain read and copy, a first prompt's attention, and its writing in each format. Bytes count in and out."""
     problem = problem_of(grid.even("write", 1, prompt, grid.MAIN if prompt > grid.K else grid.TINY[0].heads))
-    x = torch.randn(prompt * 8 * grid.K, device=problem.device)
+    x = torch.randn(prompt * 16 * grid.K, device=problem.device)
     y = torch.empty_like(x)
     reads = (_measure(Workload(read, 1, x.nbytes)) for read in (x.sum, x.amax))
     results = {
         "read": min(reads, key=lambda result: result["microseconds"]),
         "copy": _measure(Workload(lambda: y.copy_(x), 1, 2 * x.nbytes)),
     }
-    inputs = [problem.context.clone() for _ in range(problem.copies(problem.dense_bytes))]
+    q, (k, v) = problem.inputs[0].expand(prompt, -1, -1).contiguous(), problem.context
+    dense = [x.transpose(0, 1)[None] for x in (q, k, v)]
+    attend = partial(scaled_dot_product_attention, *dense, is_causal=True, enable_gqa=True)
+    results["prompt"] = _measure(Workload(attend, 1, 2 * q.nbytes + problem.dense_bytes, steps=2))
     for name in FORMATS:
-        cache = PagedQuantCache(
-            len(inputs), problem.kv_heads, problem.head_dim, name, max_tokens=prompt, backend="triton"
-        )
+        cache = PagedQuantCache(1, problem.kv_heads, problem.head_dim, name, max_tokens=prompt, backend="triton")
         cache.begin_step({cache.add_sequence(): prompt})
-        calls = [
-            partial(ops.store, *both, layer.storage, layer.plan, backend="triton")
-            for both, layer in zip(inputs, cache.layers, strict=True)
-        ]
-        moved = problem.dense_bytes + cache.layers[0].storage.pages.nbytes
-        results[f"write {name}"] = _measure(Workload(lambda calls=calls: [call() for call in calls], len(calls), moved))
+        storage, plan = cache.layers[0].storage, cache.layers[0].plan
+        write = partial(ops.store, k, v, storage, plan, q=q, backend="triton")
+        results[f"write {name}"] = _measure(Workload(write, 1, problem.dense_bytes + storage.pages.nbytes))
     return results
 
 
-def prebuild(indices: list[int]) -> None:
-    """FlashInfer takes about a minute to compile each variant, so they are built side by side."""
-    problem = problem_of(grid.even("build", 2, 512))
-    with ThreadPoolExecutor(8) as threads:
-        for build in (build for index in indices for build in CANDIDATES[index].settings):
-            threads.submit(build, problem)  # a failure shows again, and is reported, when the candidate is timed
+def _compile(index: int, setting: int, heads: tuple[int, int, int], tokens: int) -> None:
+    """A failure shows again, and is reported, when the candidate is timed."""
+    for batch in 1, 32:
+        problem = Problem((tokens + grid.K - 1,) * batch, *heads, parse_device(None), tokens, cold=False)
+        with suppress(Exception):
+            workload, _ = CANDIDATES[index].settings[setting](problem)
+            workload.before()
+
+
+def compile_ahead(chosen: list[int], cases: list[grid.Case]) -> None:
+    """Kernels take longer to compile than to time, FlashInfer's up to a minute, so many processes share that."""
+    shapes = dict.fromkeys((case.heads, case.tokens) for case in cases)
+    compiled = [i for i in reversed(chosen) if not CANDIDATES[i].kernel.startswith(("sdpa", "flash-attention"))]
+    jobs = [
+        (i, setting, *shape) for i in compiled for setting in range(len(CANDIDATES[i].settings)) for shape in shapes
+    ]
+    with multiprocessing.get_context("spawn").Pool(min(12, os.cpu_count() or 1)) as pool:
+        pool.starmap_async(_compile, jobs, 1).wait(TIMEOUT)
 
 
 class Worker:
@@ -121,7 +134,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--quick", action="store_true", help="six shapes, stopping after --seconds")
     parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--only", default="", help="a regular expression for the kernels to run")
+    parser.add_argument("--only", default="", help="a regular expression for kernel:format, such as kvquant:int4")
+    parser.add_argument("--groups", default="", help="a regular expression for the groups of shapes in grid.py")
+    parser.add_argument("--compile-only", action="store_true", help="compile the kernels for a later run")
     parser.add_argument("--seconds", type=float, help="start no timing after this long (quick: 240)")
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()
@@ -129,16 +144,15 @@ def main() -> None:
         parser.error("there is no CUDA device. --tiny runs the harness in Triton's interpreter")
     out = args.out or (checkout.ROOT / "out" if args.tiny else checkout.RESULTS)
     cases = grid.TINY if args.tiny else grid.QUICK if args.quick else grid.FULL
-    deadline = time.monotonic() + (args.seconds or (240 if args.quick else float("inf")))
+    cases = [case for case in cases if re.search(args.groups, case.group)]
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "interpreter"
-    chosen = [i for i, candidate in enumerate(CANDIDATES) if re.search(args.only, candidate.kernel)]
+    chosen = [i for i, x in enumerate(CANDIDATES) if re.search(args.only, f"{x.kernel}:{x.format}")]
 
-    worker = Worker()
-    slow_builds = [i for i in chosen if CANDIDATES[i].kernel.startswith("flashinfer") and not args.tiny]
-    if slow_builds:
-        builder = Worker()
-        checkout.available("Building FlashInfer ahead", lambda: builder.call(prebuild, slow_builds))
-        builder.pool.terminate()
+    if not args.tiny:
+        compile_ahead(chosen, cases)
+    if args.compile_only:
+        return
+    worker, deadline = Worker(), time.monotonic() + (args.seconds or (240 if args.quick else float("inf")))
     ceilings = worker.call(time_ceilings, 128 if args.tiny else 32 * grid.K)
     rows, failures = [], []
     for case in cases:
@@ -154,8 +168,9 @@ def main() -> None:
                 if isinstance(error, ImportError):
                     chosen.remove(index)
             print(*list(row.values())[1:8], row.get("microseconds") or failures[-1]["reason"], flush=True)
+        report.write(out, device, rows, failures, ceilings)
     worker.pool.terminate()
-    report.write(out, device, rows, failures, ceilings)
+    report.summarize(out, device)
     if wrong := [row for row in failures if row["kernel"] == "kvquant" and "out of time" not in row["reason"]]:
         raise SystemExit(f"kvquant failed on {len(wrong)} shapes")
 

@@ -72,6 +72,8 @@ def compare(model: Any, batch: int, context: int, args: argparse.Namespace) -> I
         for name, make in caches.items()
         if checkout.available(name, partial(measure, model, warm_up, make, 3))
     }
+    if ids.is_cuda:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for each length, and slow the dense caches
     rounds = [
         {name: measure(model, ids, make, args.new_tokens) for name, make in caches.items()} for _ in range(args.rounds)
     ]

@@ -58,7 +58,9 @@ def main() -> None:
     passed.append(run("decode against SDPA", [sys.executable, *decode]))
     for tool in ("memcheck", "racecheck", "initcheck") if args.sanitize else ():
         # Kernels are named so as to leave PyTorch's own out. `initcheck` must see those write, so it takes them all.
-        only_ours = [] if tool == "initcheck" else ["--kernel-name", "regex=^(decode|prefill|finish)$"]
+        only_ours = (
+            [] if tool == "initcheck" else ["--kernel-name", "regex=^(decode|merge|prefill|widen|write|write_pages)$"]
+        )
         command = [
             "compute-sanitizer",
             f"--tool={tool}",

@@ -44,7 +44,7 @@ QUICK = [
     SKEWED,
     UNSKEWED,
 ]
-# kernels/sweep.py never sees the "held out" shapes.
+# No launch setting was chosen on the "held out" shapes.
 FULL = [
     *QUICK,
     *(even("large", batch, context * K) for batch, context in [(64, 8), (256, 8), (16, 32), (4, 128)]),

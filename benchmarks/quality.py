@@ -2,7 +2,7 @@
 
     python benchmarks/quality.py wikitext2-test.txt [--model ID] [--stress outliers] [--only kvquant]
 
-Writes benchmarks/results/quality-<model>[-<stress>][-<tokens>].csv. QuantizedCache needs optimum-quanto.
+Updates benchmarks/results/quality-<model>[-<stress>][-<tokens>][-stepwise].csv. QuantizedCache needs optimum-quanto.
 """
 
 from __future__ import annotations
@@ -18,11 +18,13 @@ import torch
 from emulations import SCHEMES, emulated_cache, no_exact_tokens
 from transformers import QuantizedCache
 
+from kvquant.format import checks
 from kvquant.measure.models import load_model, read_text, text_windows
-from kvquant.measure.quality import CONTROL, compare, kvquant_caches
+from kvquant.measure.quality import CONTROL, Quality, compare, kvquant_caches
 from kvquant.ops.storage import parse_device
+from kvquant.sizing.config_rules import read_architecture
 
-OURS = {"int4": 4.625, "int8/int4": 6.625, "fp8": 8.625, "int8": 8.625}  # bits in a full page at head_dim 64
+OURS = "int4", "int8/int4", "fp8", "int8"
 
 
 def scale_rope_pairs(model: Any, pairs: tuple[int, ...] = (3, 14, 27), factor: float = 40) -> None:
@@ -48,11 +50,16 @@ def with_key_offsets(make: Any, channels: tuple[int, ...] = (7, 30, 50), offset:
     return cache
 
 
+def page_bits(model: Any, format: str) -> float:
+    head_dim = read_architecture(model.config).layers[0].key_dim
+    return checks.parse_record(head_dim, format).bits
+
+
 def candidates(model: Any) -> list[tuple[str, float, bool, Any]]:
     """Name, bits, whether it must decode token by token to be itself, and how to make it."""
     ours = kvquant_caches(model, [CONTROL, *OURS])
-    found = [(CONTROL, 8.0 * model.dtype.itemsize, False, ours[CONTROL])]
-    found += [(f"kvquant {name}", bits, False, ours[name]) for name, bits in OURS.items()]
+    found = [(CONTROL, 16.0, False, ours[CONTROL])]
+    found += [(f"kvquant {name}", page_bits(model, name), False, ours[name]) for name in OURS]
     for name, scheme in SCHEMES.items():
         make = partial(emulated_cache, model.config.num_hidden_layers, scheme)
         found.append((f"{name} (emulated)", scheme.bits, scheme.policy is not no_exact_tokens, partial(make, False)))
@@ -61,6 +68,17 @@ def candidates(model: Any) -> list[tuple[str, float, bool, Any]]:
         *found,
         ("transformers QuantizedCache", 4.5, True, partial(QuantizedCache, "quanto", model.config, nbits=4)),
     ]
+
+
+def describe(result: Quality, bits: float) -> dict[str, Any]:
+    return {
+        "cache": result.name,
+        "bits": bits,
+        "kl_millinats": f"{1e3 * result.kl:.4g}",
+        "standard_error": f"{1e3 * (result.kl_error or 0):.2g}",
+        "top1": f"{result.top1:.4f}",
+        "perplexity_ratio": f"{result.perplexity_ratio:.4f}",
+    }
 
 
 def main() -> None:
@@ -72,6 +90,9 @@ def main() -> None:
     parser.add_argument("--stress", choices=["outliers", "newlines", "outliers-newlines"], default="")
     parser.add_argument("--only", default="", help="a regular expression for the caches to run")
     parser.add_argument("--stepwise", action="store_true", help="decode every cache token by token")
+    parser.add_argument(
+        "--in-steps", action="store_true", help="decode none so, which favours the peers that should be"
+    )
     parser.add_argument("--out", type=Path, default=checkout.RESULTS)
     args = parser.parse_args()
 
@@ -88,25 +109,18 @@ def main() -> None:
         if re.search(args.only, name) and checkout.available(name, make):
             chosen[name] = (
                 bits,
-                stepwise or args.stepwise,
+                (stepwise and not args.in_steps) or args.stepwise,
                 partial(with_key_offsets, make) if "outliers" in args.stress else make,
             )
     rows = []
     for stepwise in False, True:
         factories = {name: make for name, (_, wanted, make) in chosen.items() if wanted == stepwise}
         for result in compare(model, windows, factories, stepwise=stepwise) if factories else ():
-            rows.append(
-                {
-                    "cache": result.name,
-                    "bits": chosen[result.name][0],
-                    "kl_millinats": f"{1e3 * result.kl:.4g}",
-                    "standard_error": f"{1e3 * (result.kl_error or 0):.2g}",
-                    "top1": f"{result.top1:.4f}",
-                    "perplexity_ratio": f"{result.perplexity_ratio:.4f}",
-                }
-            )
+            rows.append(describe(result, chosen[result.name][0]))
     parts = ["quality", Path(args.model).name.lower(), args.stress, args.tokens != 1024 and str(args.tokens)]
-    checkout.write_csv(args.out / f"{'-'.join(filter(None, parts))}.csv", rows, show=True)
+    parts.append(args.stepwise and "stepwise")
+    path = args.out / f"{'-'.join(filter(None, parts))}.csv"
+    checkout.write_csv(path, checkout.merged(checkout.read_csv(path), rows, ["cache"]), show=True)
 
 
 if __name__ == "__main__":

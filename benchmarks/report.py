@@ -14,6 +14,8 @@ from peers import Candidate
 
 Row = dict[str, Any]
 SHAPE = "group", "batch", "context", "q_heads", "kv_heads", "head_dim", "tokens"
+IDENTITY = "kernel", "format", *SHAPE
+NUMBERS = dict.fromkeys(SHAPE[1:], int) | {"microseconds": float}
 # Our format, the peers that it is held against, and how many times as fast it should be on a large shape.
 RATIOS = [
     ("int4", "bf16", 3.0),
@@ -77,15 +79,10 @@ def _targets(rows: list[Row], ceilings: dict[str, Row]) -> Iterator[tuple[Any, s
                 one_token = best.get(("large", *shape[1:-1], 1), {}).get(f"our {name}")
                 yield shape, f"{name} time over one token's", _ratio(ours, one_token), "<=", 1.6
             elif shape[0] == "chunk":
-                yield shape, f"{name} time over the best bf16 peer's", _ratio(ours, times.get("bf16")), "<=", 1.5
+                yield shape, f"{name} time over the best bf16 peer's", _ratio(ours, times.get("bf16")), "<=", 1.15
     for name in "int4", "int8", "fp8":
-        yield (
-            ("write",),
-            f"{name} share of copy bandwidth",
-            ceilings[f"write {name}"]["gb_per_second"] / ceilings["copy"]["gb_per_second"],
-            ">=",
-            0.5,
-        )
+        share = _ratio(ceilings[f"write {name}"]["microseconds"], ceilings["prompt"]["microseconds"])
+        yield ("write",), f"{name} time over that of the prompt's attention", share, "<=", 0.05
 
 
 def _verdict(value: float | None, relation: str, bound: float) -> str:
@@ -124,26 +121,50 @@ def card_name(device: str) -> str:
     return known[0].lower() if known else re.sub(r"\W+", "-", device).lower()
 
 
+def _path(folder: Path, device: str, name: str) -> Path:
+    return folder / f"{card_name(device)}-{name}.csv"
+
+
+def _read(folder: Path, device: str, *names: str) -> list[Row]:
+    rows = [row for name in names for row in checkout.read_csv(_path(folder, device, name))]
+    return [row | {key: kind(row[key]) for key, kind in NUMBERS.items() if key in row} for row in rows]
+
+
+def _identity(row: Row) -> tuple[Any, ...]:
+    return tuple(row[key] for key in IDENTITY)
+
+
 def write(folder: Path, device: str, rows: list[Row], failures: list[Row], ceilings: dict[str, Row]) -> None:
+    """Earlier runs' rows stay unless this run has timed them again, since not all peers fit in one environment."""
+    rows = checkout.merged(_read(folder, device, "decode", "other"), rows, IDENTITY)
+    failures, timed = checkout.merged(_read(folder, device, "failures"), failures, IDENTITY), set(map(_identity, rows))
+    plain = [row for row in rows if str(row["even"]) == "True" and row["tokens"] == 1]
+    files = {
+        "decode": plain,
+        "other": [row for row in rows if row not in plain],
+        "bandwidth": [{"device": device, "kernel": name} | result for name, result in ceilings.items()],
+        "failures": [row for row in failures if _identity(row) not in timed],
+    }
+    for name, table in files.items():
+        _path(folder, device, name).unlink(missing_ok=True)
+        checkout.write_csv(_path(folder, device, name), table, quiet=True)
+
+
+def summarize(folder: Path, device: str) -> None:
+    """The targets and the plot, from all that the files hold."""
+    rows, ceilings = (
+        _read(folder, device, "decode", "other"),
+        {x["kernel"]: x for x in _read(folder, device, "bandwidth")},
+    )
     targets = [
         {
             "shape": " ".join(map(str, shape)),
             "measure": name,
-            "value": value and round(value, 2),
+            "value": value and round(value, 3),
             "target": f"{relation} {bound:.3g}",
+            "verdict": _verdict(None if device == "interpreter" else value, relation, bound),
         }
-        | {"verdict": _verdict(None if device == "interpreter" else value, relation, bound)}
         for shape, name, value, relation, bound in _targets(rows, ceilings)
     ]
-    files = {
-        "decode": [row for row in rows if row["even"] and row["tokens"] == 1],
-        "other": [row for row in rows if not (row["even"] and row["tokens"] == 1)],
-        "bandwidth": [{"device": device, "kernel": name} | result for name, result in ceilings.items()],
-        "failures": failures,
-        "targets": targets,
-    }
-    for name, table in files.items():
-        path = folder / f"{card_name(device)}-{name}.csv"
-        path.unlink(missing_ok=True)
-        checkout.write_csv(path, table, show=name == "targets")
-    checkout.available("The plot", lambda: _plot(folder / f"{card_name(device)}-decode.png", device, rows))
+    checkout.write_csv(_path(folder, device, "targets"), targets, show=True)
+    checkout.available("The plot", lambda: _plot(_path(folder, device, "decode").with_suffix(".png"), device, rows))

@@ -16,18 +16,19 @@ import checkout
 import grid
 import torch
 import triton
-from offline import compile_step
-from sass import disassemble
+from offline import CARDS, compile_step
+from sass import disassemble, serializes_products
 
 from kvquant.format.layout import PAGE
 
 BUDGETS = {"int4": 2.5, "int8": 3.2, "fp8": 3.5}  # instructions per element, at head_dim 128 under Triton 3.6
+MERGE_REGISTERS = 96
 
 
 def decode_loop(
     arch: int, format: str, q_heads: int, kv_heads: int, head_dim: int, tokens: int = 1
 ) -> dict[str, object]:
-    kernel = compile_step(arch, format, q_heads, kv_heads, head_dim, tokens)["decode"]
+    kernel = compile_step(arch, format, q_heads, kv_heads, head_dim, tokens)["decode"].kernel
     listing = disassemble(kernel)
     loop = listing.page_loop
     waits = [int(i.operands.split(",")[1], 16) for i in loop.matching("DEPBAR") if "SB0," in i.operands]
@@ -67,15 +68,35 @@ def check_budgets() -> list[str]:
     return faults
 
 
+def check_launches() -> list[str]:
+    """The faults that a card would show as lost time, and Triton would not mention."""
+    faults = []
+    for arch, *step in (90, "int8", 32, 8, 96, 1), (90, "int4", 64, 8, 128, 4), (86, "int4", 32, 8, 128, 1):
+        launches, card = compile_step(arch, *step), CARDS[arch]
+        kernel, programs = launches["decode"]
+        fitting = min(2048 // disassemble(kernel).registers, card.shared_bytes // (kernel.metadata.shared + 1024))
+        if not 0.9 < programs / (card.processors * fitting) <= 1:
+            faults.append(
+                f"decode of {step} on sm_{arch} has {programs} programs, where {card.processors * fitting} fit"
+            )
+        if (registers := disassemble(launches["merge"].kernel).registers) > MERGE_REGISTERS:
+            faults.append(f"the merge of {step} on sm_{arch} needs {registers} registers")
+    for step in ("int4/int8", 32, 8, 128), ("fp8", 32, 8, 256):
+        if serializes_products(compile_step(90, *step, tokens=100, options=True)["prefill"].kernel):
+            faults.append(f"the chunk kernel of {step} waits for each warp-group product")
+    return faults
+
+
 def compile_everything() -> None:
-    """Every kernel, at the shapes that need the most shared memory. Triton raises if a card has too little."""
-    for arch in 80, 86, 89, 90:
-        compile_step(arch, "fp8", head_dim=256)
+    """Every kernel, at the shapes that need the most shared and tensor memory. Triton raises if a card has too little.
+
+    sm_89 has sm_86's limits.
+    """
+    for arch in 80, 86, 90, 100, 120:
         compile_step(arch, "fp8", head_dim=256, tokens=100, dtype=torch.float32 if arch in (86, 90) else torch.bfloat16)
-    for arch in 80, 90:
-        compile_step(arch, "int8/int4", 7, 1, 80, tokens=4, dtype=torch.float16, options=True)
-        compile_step(arch, "int4/int8", tokens=100, options=True)
-    print("every kernel compiles for sm_80, sm_86, sm_89 and sm_90")
+    compile_step(100, "int4", tokens=100)
+    compile_step(80, "int8/int4", 7, 1, 80, tokens=4, dtype=torch.float16, options=True)
+    print("every kernel compiles for sm_80, sm_86, sm_90, sm_100 and sm_120")
 
 
 def main() -> None:
@@ -88,7 +109,7 @@ def main() -> None:
         return
     compile_everything()
     if triton.__version__.startswith("3.6."):
-        sys.exit("\n".join(check_budgets()) or None)
+        sys.exit("\n".join(check_budgets() + check_launches()) or None)
 
 
 if __name__ == "__main__":

@@ -2,23 +2,36 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from sass import usage
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
 from kvquant import PagedQuantCache
-from kvquant.format.cards import A100, H100, Card
+from kvquant.format.cards import A100, H100, RESERVED_SHARED, Card
 from kvquant.kernels import backends
-from kvquant.kernels.triton import launch
+from kvquant.kernels.triton import compiled, devices
 
-CARDS = {80: A100, 86: Card(82, 102_400), 89: Card(128, 102_400), 90: H100}
-RESERVED_SHARED = 1024  # bytes that the driver keeps for each program
+CARDS = {
+    80: A100,
+    86: Card(82, 102_400, 86),
+    89: Card(128, 102_400, 89),
+    90: H100,
+    100: Card(148, 233_472, 100),
+    120: Card(170, 102_400, 120),
+}
+
+
+class Launch(NamedTuple):
+    kernel: CompiledKernel
+    programs: int
 
 
 class _Driver:
@@ -39,8 +52,8 @@ class _Driver:
     def get_device_properties(self, device: int) -> dict[str, int]:
         return {"max_shared_mem": CARDS[self.arch].shared_bytes - RESERVED_SHARED}
 
-    def load_binary(self, *args: Any) -> tuple[int, int, int, int, int]:
-        return 1, 1, 0, 0, 1024  # module, function, registers, spills, most threads
+    def load_binary(self, name: str, cubin: bytes, *args: Any) -> tuple[int, int, int, int, int]:
+        return 1, 1, usage(cubin)[0], 0, 1024  # module, function, registers, spills, most threads
 
     def unload_module(self, module: int) -> None:
         pass
@@ -60,13 +73,11 @@ def offline(arch: int) -> Iterator[list[CompiledKernel]]:
         with (
             mock.patch.object(CompiledKernel, "launch_metadata", lambda kernel, *args: launches.append(kernel)),
             mock.patch.object(backends, "check_triton"),
-            mock.patch.object(launch, "card_of", lambda device: card),
+            mock.patch.object(devices, "card_of", lambda device: card),
         ):
-            backends.load.cache_clear()
             yield launches
     finally:
-        backends.load.cache_clear()
-        launch.known_kernels.cache_clear()
+        compiled.known_for.cache_clear()
         driver.set_active(previous)
 
 
@@ -79,16 +90,24 @@ def compile_step(
     tokens: int = 1,
     dtype: torch.dtype = torch.bfloat16,
     options: bool = False,
-) -> dict[str, CompiledKernel]:
-    """The kernels of one step by name, with every attention option on or off."""
-    with offline(arch) as launches:
+) -> dict[str, Launch]:
+    """The launches of one step by name, with every attention option on or off. A chunk takes the chunk kernel."""
+    with offline(arch), mock.patch.object(compiled, "run") as run:
         window = 1000 if options else None
         cache = PagedQuantCache(
-            1, kv_heads, head_dim, format, max_tokens=4096, window=window, dtype=dtype, device="cpu", backend="triton"
+            1,
+            kv_heads,
+            head_dim,
+            format,
+            max_tokens=1 << 17,
+            window=window,
+            dtype=dtype,
+            device="cpu",
+            backend="triton",
         )
         seq = cache.add_sequence()
         cache.begin_step({seq: tokens})
-        cache.layers[0].plan.prompts = ()  # a first prompt would go to SDPA
+        cache.layers[0].plan.chunks = ()  # a first prompt would go to SDPA
         q, k, v = (torch.empty(tokens, heads, head_dim, dtype=dtype) for heads in (q_heads, kv_heads, kv_heads))
         if options:
             cache.layers[0](
@@ -96,4 +115,5 @@ def compile_step(
             )
         else:
             cache.layers[0](q, k, v)
-    return {kernel.name: kernel for kernel in launches}
+    launches = (Launch(call.args[0].kernel, math.prod(call.args[1])) for call in run.call_args_list)
+    return {launch.kernel.name: launch for launch in launches}

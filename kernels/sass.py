@@ -52,12 +52,30 @@ class Listing(NamedTuple):
         return max(self.loops, key=lambda loop: len(loop.matching(r"HG?MMA(?!.*(BF16|TF32))")))
 
 
-def disassemble(kernel: CompiledKernel) -> Listing:
+def _dump(cubin: bytes, option: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        cubin = Path(folder, "kernel.cubin")
-        cubin.write_bytes(kernel.asm["cubin"])
-        command = [knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", str(cubin)]
-        text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        command = [knobs.nvidia.cuobjdump.path, option, str(path)]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def usage(cubin: bytes) -> tuple[int, int]:
+    """A thread's registers and bytes of stack."""
+    registers, stack_bytes = _USAGE.findall(_dump(cubin, "-res-usage"))[0]
+    return int(registers), int(stack_bytes)
+
+
+def serializes_products(kernel: CompiledKernel) -> bool:
+    """Whether ptxas makes each warp-group product wait for the one before. Triton hides that warning."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
+        command = [knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "kernel.ptx"]
+        return "serialized" in subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
+
+
+def disassemble(kernel: CompiledKernel) -> Listing:
+    text = _dump(kernel.asm["cubin"], "-sass")
     code = [Instruction(int(m[1], 16), (m[2] or "").strip(), m[3], m[4].strip()) for m in _INSTRUCTION.finditer(text)]
     ends = {}
     for instruction in Code(code).matching("BRA"):
@@ -65,7 +83,7 @@ def disassemble(kernel: CompiledKernel) -> Listing:
         if target and int(target[1], 16) < instruction.address:
             ends[int(target[1], 16)] = instruction.address
     inner = [(start, end) for start, end in ends.items() if not any(start < other <= end for other in ends)]
-    registers, stack_bytes = map(int, _USAGE.findall(text)[0])
+    registers, stack_bytes = usage(kernel.asm["cubin"])
     return Listing(
         registers,
         stack_bytes,

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from kvquant import PagedQuantCache
+from kvquant.format.layout import SHORT_STEP
 
 ROOT = Path(__file__).parent.parent
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -54,16 +55,16 @@ def peaked(cache, tokens, group=2):
     return tuple(x.to(cache.device, cache.dtype) for x in (2 * q, k, v))
 
 
-def store(cache, seq, k, v):
+def store(cache, seq, k, v, q=None):
     cache.begin_step({seq: len(k)})
     for layer in cache.layers:
-        layer.store(k, v)
+        layer.store(k, v, q=q)
 
 
-def add(cache, k, v):
+def add(cache, k, v, q=None):
     seq = cache.add_sequence()
     if len(k):
-        store(cache, seq, k, v)
+        store(cache, seq, k, v, q)
     return seq
 
 
@@ -95,11 +96,23 @@ def error(got, want):
     return float((got.double() - want.double()).norm() / want.double().norm())
 
 
-def assert_rows_close(got, want, spread):
+def row_errors(got, want):
+    return (got.double() - want).norm(dim=-1) / want.norm(dim=-1)
+
+
+def assert_rows_close(got, want, spread, least=0.0):
     """The one rule for every format: 2e-3 * max(1, half the scores' deviation), plus the output's rounding."""
-    errors = (got.double() - want).norm(dim=-1) / want.norm(dim=-1)
-    limits = 2e-3 * (spread / 2).clamp_min(1) + torch.finfo(got.dtype).eps / 2
+    limits = (2e-3 * (spread / 2).clamp_min(1) + torch.finfo(got.dtype).eps / 2).clamp_min(least)
+    errors = row_errors(got, want)
     assert (errors < limits).all(), f"worst row is at {(errors / limits).max():.2f} of its limit"
+
+
+def worst_row_of_sdpa(q, k, v):
+    """The error of PyTorch's attention in the model's dtype. A chunk may have twice that."""
+    mask = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).tril(len(k) - len(q))
+    dense = (x.to(q.dtype).repeat_interleave(q.shape[1] // x.shape[1], 1).transpose(0, 1)[None] for x in (q, k, v))
+    got = torch.nn.functional.scaled_dot_product_attention(*dense, mask)[0].transpose(0, 1)
+    return float(row_errors(got, attention(q, k, v)[0]).max())
 
 
 def checked_step(cache, counts, q, k, v, **options):
@@ -115,7 +128,8 @@ def checked_step(cache, counts, q, k, v, **options):
             keys, values = (torch.cat([old, new[rows]]) for old, new in zip(past[seq], (k, v), strict=True))
             rules = {name: value for name, value in options.items() if name != "return_lse"}
             want, want_lse, spread = attention(q[rows], keys, values, window=layer.window, **rules)
-            assert_rows_close(out[rows], want, spread)
+            dense_error = worst_row_of_sdpa(q[rows], keys, values) if count > SHORT_STEP else 0
+            assert_rows_close(out[rows], want, spread, 2 * dense_error)
             if lse is not None:
                 assert ((lse[rows] - want_lse).abs() < 2e-3 * spread.clamp_min(1)).all()
             start += count
@@ -156,6 +170,7 @@ def assert_accounts_add_up(cache):
 
 
 def page_bytes(cache, seq):
+    cache.end_step()
     sequence = cache._allocator[seq]
     return cache.layers[0].storage.pages[sequence.lists[0].ids[: sequence.length // 64]]
 

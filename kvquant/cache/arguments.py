@@ -7,6 +7,7 @@ from typing import Any
 
 from kvquant.cache.scratch import Scratch
 from kvquant.format import checks
+from kvquant.format.layout import PAGE
 from kvquant.format.sizes import CacheShape, LayerShape
 from kvquant.ops import inputs
 
@@ -17,6 +18,7 @@ _LIMITS = {
     "max_rollback": checks.MAX_CONTEXT,
 }
 SCRATCH_SHARE = 16  # a budget's scratch has fewer workers where it would take more than this part of it
+WORKSPACE_SHARE = 32  # the same for the tokens that are widened at once
 
 
 def parse_shape(
@@ -47,9 +49,12 @@ def resized(shape: CacheShape, longest: int, **sizes: Any) -> CacheShape:
 def within_budget(shape: CacheShape, max_bytes: Any, scratch: Scratch) -> CacheShape:
     """With the most tokens that fit."""
     max_bytes = checks.whole("max_bytes", max_bytes)
-    one, two = (4 * scratch.floats(replace(shape, max_workers=workers)) for workers in (1, 2))
+    one, two = (4 * scratch.partial_floats(replace(shape, max_workers=workers)) for workers in (1, 2))
     if two > one:
         shape = replace(shape, max_workers=max(1, max_bytes // SCRATCH_SHARE // (two - one)))
+    page_bytes = replace(shape, max_workspace=PAGE).workspace_bytes()
+    workspace = max(1, max_bytes // WORKSPACE_SHARE // page_bytes) * PAGE
+    shape = replace(shape, max_workspace=min(shape.max_workspace, workspace))
     return shape.fitted(max_bytes, lambda x: x.storage_bytes() + x.plan_bytes() + 4 * scratch.floats(x))
 
 

@@ -9,14 +9,21 @@ from torch import Tensor
 
 from kvquant.cache.layer import Layer
 from kvquant.cache.sequences import Cut, Sequence
-from kvquant.format.layout import PAGE, RING
+from kvquant.format.layout import PAGE, RING, SAMPLE_STRIDE
 from kvquant.ops import storage
 
 
 def ring_parts(sequence: Sequence, length: int, layers: Many[Layer]) -> list[Tensor]:
-    """Per layer, the slots of the tokens that a cut at `length` keeps of its page."""
-    start = length // PAGE * PAGE % RING
-    return [layer.storage.recent[sequence.slot, :, :, start : start + length % PAGE] for layer in layers]
+    """The slots of the tokens that a cut at `length` keeps of its page, per layer, and then those of their queries."""
+    half, count = length // PAGE % 2, length % PAGE
+    rings = [layer.storage.recent[sequence.slot] for layer in layers]
+    tokens = [ring[:, :, half * PAGE : half * PAGE + count] for ring in rings]
+    return tokens + [ring[:, half, RING : RING + count // SAMPLE_STRIDE] for ring in rings]
+
+
+def reopened(cut: Cut) -> list[Tensor]:
+    """What belongs in `ring_parts`. The queries are gone, and count as zero."""
+    return [*cut.tokens, *(x.new_zeros(()) for x in cut.tokens)]
 
 
 def reopens_page(sequence: Sequence, length: int) -> bool:

@@ -12,7 +12,7 @@ from kvquant.cache.scratch import Scratch
 from kvquant.cache.sequences import NO_PAGE, Sequence
 from kvquant.cache.step import Step
 from kvquant.format.sizes import pages_for
-from kvquant.kernels import backends
+from kvquant.kernels import operations
 from kvquant.kernels.calls import Storage
 from kvquant.ops import inputs, storage
 from kvquant.ops.plan import Plan, to_device
@@ -100,17 +100,23 @@ class Layer:
         )
         # Compiled code takes the scratch only if it is sure to be there: one that appeared later would recompile it.
         partials = (scratch.tensor if scratch.budgeted else None) if compiling else self._scratch_for(q)
-        result = backends.attend(self._backend, q, k, v, state.storage, plan.schedule, options, return_lse, partials)
+        workspace = None if compiling else scratch.workspace
+        result = operations.attend(
+            self._backend, q, k, v, state.storage, plan.schedule, options, return_lse, True, partials, workspace
+        )
         step.report(state, q.shape[0], compiling)
         return result
 
-    def store(self, k: Tensor, v: Tensor) -> None:
-        """Take this layer's turn in the step without attending."""
+    def store(self, k: Tensor, v: Tensor, *, q: Tensor | None = None) -> None:
+        """Take this layer's turn in the step without attending.
+
+        Pass the tokens' queries if you have them. Without, keys get their nearest codes, which some models bear badly.
+        """
         compiling = torch.compiler.is_compiling()
         if not compiling:
             self._step.check_turn(self._state)
-        inputs.check_store(k, v, self.storage, self.plan)
-        backends.store(self._backend, k, v, self.storage, self.plan.schedule)
+        inputs.check_store(q, k, v, self.storage, self.plan, self._scratch.q_heads)
+        operations.store(self._backend, q, k, v, self.storage, self.plan.schedule)
         self._step.report(self._state, k.shape[0], compiling)
 
     def _table_of(self, sequences: list[Sequence]) -> Tensor:
@@ -133,8 +139,8 @@ class Layer:
         plan.fill(slots, lengths, counts, floors, False, range(len(sequences)))
         tensors = self.storage._replace(table=self._table_of(sequences))
         parsed = inputs.parse_options(q, self.window, **options)
-        return backends.attend(
-            self._backend, q, None, None, tensors, plan.schedule, parsed, False, self._scratch.tensor
+        return operations.attend(
+            self._backend, q, None, None, tensors, plan.schedule, parsed, False, True, self._scratch.tensor
         )
 
     def read(self, seq: int) -> tuple[Tensor, Tensor]:

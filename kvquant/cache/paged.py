@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from kvquant.cache import cuts, memory, saved, transfer
+from kvquant.cache import cuts, memory, saved, transfer, warming
 from kvquant.cache.allocator import Allocator, Growth
 from kvquant.cache.arguments import check_graph_step, parse_shape, resized, within_budget
 from kvquant.cache.groups import LayerGroup
@@ -18,12 +18,13 @@ from kvquant.cache.layer import Layer
 from kvquant.cache.scratch import Scratch
 from kvquant.cache.sequences import Mark, PageList, Sequence
 from kvquant.cache.step import Step
+from kvquant.format import checks
 from kvquant.format.checks import FormatSpec
 from kvquant.format.errors import OutOfPagesError
 from kvquant.format.layout import ROLLBACK
 from kvquant.format.sizes import CacheShape
 from kvquant.kernels import backends
-from kvquant.ops import storage
+from kvquant.ops import inputs, storage
 
 T = TypeVar("T")
 
@@ -76,7 +77,7 @@ class PagedQuantCache:
         for group in self._groups:
             group.use(*group.allocate(shape, self._card, self.device))
             group.add_layers(shape, dtype)
-        self._step = Step(self._allocator, self._groups, self.device)
+        self._step = Step(self._allocator, self._groups, self.device, self.backend)
         layers = [
             Layer(x, group, self._step, self._scratch, self.backend) for group in self._groups for x in group.layers
         ]
@@ -126,17 +127,42 @@ class PagedQuantCache:
         return self._settled()[seq].length
 
     def memory(self) -> memory.MemoryReport:
-        allocator, scratch = self._settled(), self._scratch.tensor
-        return memory.report(
-            self.layers, allocator, self._step.device_bytes + (0 if scratch is None else scratch.nbytes)
-        )
+        return memory.report(self.layers, self._settled(), self._step.device_bytes + self._scratch.nbytes)
 
     def tensors(self) -> list[Tensor]:
         """The device tensors that steps read and write. They move only when the cache grows."""
         self._settled()
         own = [tensor for layer in self.layers for tensor in (layer.storage.pages, layer.storage.recent)]
-        scratch = [] if self._scratch.tensor is None else [self._scratch.tensor]
-        return own + [tensor for group in self._groups for tensor in (group.table, group.plan.tensor)] + scratch
+        return (
+            own
+            + [tensor for group in self._groups for tensor in (group.table, group.plan.tensor)]
+            + self._scratch.tensors
+        )
+
+    def warm_up(
+        self,
+        num_q_heads: int | None = None,
+        *,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+        alibi_slopes: Tensor | None = None,
+        return_lse: bool = False,
+    ) -> None:
+        """Compile every kernel that layers called with these options can launch, so that none stalls a request.
+
+        `num_q_heads` is needed unless the cache was made with it. The cache's sequences are not touched.
+        """
+        self._settled()
+        if num_q_heads is None and self._scratch.q_heads is None:
+            raise ValueError("num_q_heads must be given, to warm_up or to the cache, got None")
+        heads = checks.whole("num_q_heads", self._scratch.q_heads if num_q_heads is None else num_q_heads)
+        recent = self.layers[0].storage.recent
+        q = recent.new_empty(0, heads, recent.shape[-1])
+        inputs.check_attention(q, None, None, recent, self._scratch.q_heads)
+        for group in self._groups:
+            options = inputs.parse_options(q, group.window, None, softcap, sinks, alibi_slopes)
+            storages = [layer.storage for layer in group.layers]
+            warming.warm_up(self.backend, storages, group.plan, heads, options, return_lse, self._scratch.tensor)
 
     def _add(
         self, like: Sequence | saved.SavedSequence, starts: list[PageList], fill: Callable[[Sequence], object]
@@ -238,7 +264,7 @@ class PagedQuantCache:
 
         self._step.end()
         with self._step.journal.change(undo):
-            cuts.write(parts, kept[-1].tokens if parts else ())
+            cuts.write(parts, cuts.reopened(kept[-1]) if parts else ())
             self._allocator.truncate(sequence, length, kept)
 
     def _export(self, call: str, seq: int) -> saved.SavedSequence:
@@ -299,7 +325,13 @@ class PagedQuantCache:
             "max_rollback": max_rollback,
             "max_context": max_context,
         }
-        self._resize(resized(replace(shape, max_workers=CacheShape.max_workers), longest, **sizes))
+        self._resize(
+            resized(
+                replace(shape, max_workers=CacheShape.max_workers, max_workspace=CacheShape.max_workspace),
+                longest,
+                **sizes,
+            )
+        )
 
     def _resize(self, shape: CacheShape) -> None:
         """A layer is sound with tensors that are larger than the shape says, so those move before the commit."""
@@ -315,7 +347,7 @@ class PagedQuantCache:
                 group.use(table, plan)
             self._allocator.resize(shape)
             self._step.rows.clear()
-            self._scratch.tensor, self._scratch.budgeted = None, False
+            self._scratch.release()
 
         with self._step.journal.change(commit):
             commit()

@@ -19,12 +19,12 @@ from torch import Tensor
 
 from kvquant.cache.sequences import Cut
 from kvquant.format import checks
-from kvquant.format.layout import PAGE, RING
+from kvquant.format.layout import PAGE, RING, SAMPLES
 from kvquant.format.sizes import CacheShape, pages_for
 
 VERSION_KEY = "kvquant_format_version"
-VERSION = "2"
-READABLE = "1", VERSION  # version 1 is version 2 without cuts and without a model
+VERSION = "3"
+READABLE = "1", "2", VERSION  # the rings of 1 and 2 have no sampled queries, and 1 has no cuts and no model
 MAX_LAYOUT_BYTES = 1 << 16
 
 FilePath = str | os.PathLike[str]
@@ -137,7 +137,8 @@ def write(saved: SavedSequence, path: FilePath) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def _open(path: FilePath, name: str) -> dict[str, Tensor]:
+def _open(path: FilePath, name: str) -> tuple[dict[str, Tensor], str]:
+    """The tensors and the format version."""
     Path(path).open("rb").close()  # a missing or unreadable file gets Python's own error
     try:
         with safe_open(os.fspath(path), "pt") as file:
@@ -145,10 +146,8 @@ def _open(path: FilePath, name: str) -> dict[str, Tensor]:
             if version is None:
                 raise ValueError(f"{name} must be a sequence saved by kvquant, got another safetensors file")
             if version not in READABLE:
-                raise ValueError(
-                    f"{name} must have format version {' or '.join(READABLE)}, got {version!r}: upgrade kvquant"
-                )
-            return {key: file.get_tensor(key) for key in file.keys()[: 3 * checks.MAX_LAYERS + 4]}
+                raise ValueError(f"{name} must have a format version up to {VERSION}, got {version!r}: upgrade kvquant")
+            return {key: file.get_tensor(key) for key in file.keys()[: 3 * checks.MAX_LAYERS + 4]}, version
     except (SafetensorError, RuntimeError) as error:
         raise ValueError(f"{name} must be a safetensors file, got a truncated or other file ({error})") from None
 
@@ -165,7 +164,7 @@ def _read_cuts(tensors: dict[str, Tensor], layers: range, length: int) -> tuple[
 def read(path: FilePath, check: Callable[[SavedSequence], object]) -> SavedSequence:
     """The tensors map the file. `check` may refuse the sequence before any of its pages is read."""
     name = repr(os.fspath(path))
-    tensors = _open(path, name)
+    tensors, version = _open(path, name)
     try:
         checksum = int(tensors.pop("checksum"))
         layout = json.loads(tensors["layout"][:MAX_LAYOUT_BYTES].numpy().tobytes())
@@ -173,6 +172,8 @@ def read(path: FilePath, check: Callable[[SavedSequence], object]) -> SavedSeque
         layers = range(checks.whole("num_layers", layout["num_layers"], 1, checks.MAX_LAYERS))
         pages, recent = ([tensors[f"{kind}.{i}"] for i in layers] for kind in ("pages", "recent"))
         cuts = _read_cuts(tensors, layers, length)
+        if version != VERSION:
+            recent = [torch.nn.functional.pad(x, (0, 0, 0, SAMPLES)) for x in recent]
     except KeyError as error:
         raise ValueError(f"{name} is damaged: it lacks {error}") from None
     except (ValueError, TypeError, IndexError, RuntimeError) as error:

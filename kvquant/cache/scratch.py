@@ -1,4 +1,4 @@
-"""The partial results of a step's splits. All layers use one buffer in turn."""
+"""Memory that all layers use in turn: the partial results of a step's splits, and the workspace of a long chunk."""
 
 from __future__ import annotations
 
@@ -15,19 +15,45 @@ ASSUMED_GROUP = 8  # query heads per KV head that max_bytes leaves scratch for, 
 
 
 class Scratch:
-    """It is made once, since a captured graph keeps its address.
+    """`tensor` is made once, since a captured graph keeps its address.
 
-    It serves any decode step, and a step that needs more uses a temporary. Under a budget it serves every step.
+    It serves any decode step, and a step that needs more uses a temporary. The workspace grows when a chunk first
+    needs it. Under a budget, one tensor serves every step and is the workspace too.
     """
 
     def __init__(self, card: Card | None, q_heads: int | None, budgeted: bool, device: torch.device) -> None:
         """`card` is None for a back end that needs no scratch."""
         self._card, self.q_heads, self.budgeted, self._device = card, q_heads, budgeted, device
         self.tensor: Tensor | None = None
+        self._workspace: Tensor | None = None
 
-    def floats(self, shape: CacheShape, q_heads: int | None = None) -> int:
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [x for x in (self.tensor, self._workspace) if x is not None]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in self.tensors)
+
+    def release(self) -> None:
+        """The cache is growing, which ends its budget."""
+        self.tensor, self._workspace, self.budgeted = None, None, False
+
+    def partial_floats(self, shape: CacheShape, q_heads: int | None = None) -> int:
         heads = q_heads or self.q_heads or ASSUMED_GROUP * shape.layers[0].kv_heads
         return 0 if self._card is None else shape.partial_floats(heads, self._card, self.budgeted)
+
+    def floats(self, shape: CacheShape, q_heads: int | None = None) -> int:
+        return max(self.partial_floats(shape, q_heads), shape.workspace_bytes() // 4 if self.budgeted else 0)
+
+    def workspace(self, wanted: int) -> Tensor:
+        """As `chunks.Workspace`."""
+        if self.budgeted and self.tensor is not None:
+            return self.tensor.view(torch.uint8)
+        if self._workspace is None or len(self._workspace) < wanted:
+            self._workspace = None  # so that the two never exist together
+            self._workspace = storage.allocate((wanted,), torch.uint8, self._device)
+        return self._workspace
 
     def reserve(self, shape: CacheShape, q_heads: int | None = None) -> Tensor | None:
         """None while the number of query heads is open."""

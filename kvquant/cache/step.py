@@ -14,6 +14,7 @@ from kvquant.cache.journal import Journal
 from kvquant.cache.rows import TableRows
 from kvquant.cache.sequences import Sequence
 from kvquant.format.errors import StepError
+from kvquant.kernels import operations
 from kvquant.ops.plan import Plan
 
 
@@ -30,8 +31,8 @@ IDLE, TURNS, GRAPH, DONE = Phase  # an Enum is slow to look up, and every layer 
 class Step:
     """A layer reports its eager calls here. The kernels count those of compiled code and graphs in the plan."""
 
-    def __init__(self, owner: Allocator, groups: list[LayerGroup], device: torch.device) -> None:
-        self.allocator, self.groups = owner, groups
+    def __init__(self, owner: Allocator, groups: list[LayerGroup], device: torch.device, backend: str) -> None:
+        self.allocator, self.groups, self._backend = owner, groups, backend
         self.layers = sorted((layer for group in groups for layer in group.layers), key=lambda layer: layer.index)
         self.rows = TableRows(owner)
         self.journal = Journal(self.rows.rebuild)
@@ -42,6 +43,7 @@ class Step:
         self._on_gpu = device.type == "cuda"
         self._growth = owner.plan_growth([], [], True)
         self._tokens, self._held = 0, False
+        self._pages_due = False  # whether the step's short tasks fill pages that have yet to be quantized
         self._reported = 0  # the layers that an eager call has served
         self._started: LayerState | None = None  # the latest that one began on
         self._compiled_call = False  # compiled code only writes this and a layer's rows, so that it adds no guard
@@ -78,6 +80,14 @@ class Step:
             )
         if fault := self._fault():
             raise StepError(f"{call} needs the step to be finished, but {fault}: finish it or call abort_step()")
+        if self._pages_due:
+            self._write_pages()
+
+    def _write_pages(self) -> None:
+        """One launch for all of a group's layers. No step reads a page until 32 tokens after it fills."""
+        for group in self.groups:
+            operations.write_pages(self._backend, [layer.storage for layer in group.layers], group.plan.schedule)
+        self._pages_due = self.phase is GRAPH  # which may be replayed again, on other inputs
 
     def _reset_turns(self) -> None:
         self._reported, self._started, self._compiled_call = 0, None, False
@@ -86,6 +96,7 @@ class Step:
 
     def _stop(self) -> None:
         """A graph replayed from here until the next step sees only padding. It may be repeated."""
+        self._pages_due = False
         for group in self.groups:
             group.plan.fill([], [], [], [], append=True)
         self._reset_turns()
@@ -117,6 +128,7 @@ class Step:
             for group in self.groups:
                 group.plan.fill(slots, growth.lengths, growth.counts, floors, append, rows, self.rows.reach)
             self._reset_turns()
+            self._pages_due = self.groups[0].plan.fills_pages and not self.groups[0].plan.chunked
             self._growth, self._tokens, self._held = growth, growth.tokens, hold or graph
             self.phase, self.graphed = GRAPH if graph else TURNS, self.graphed or graph
 

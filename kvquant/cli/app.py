@@ -10,6 +10,7 @@ import typer
 from kvquant.cli.bench import bench
 from kvquant.cli.estimate import estimate
 from kvquant.cli.quality import quality
+from kvquant.cli.tune import tune
 from kvquant.format.errors import OutOfPagesError
 
 app = typer.Typer(
@@ -19,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in bench, quality, estimate:
+for command in bench, quality, estimate, tune:
     app.command()(command)
 
 

@@ -10,6 +10,7 @@ import typer
 from kvquant.cli import bench_report
 from kvquant.cli.common import (
     COUNT_HELP,
+    SYNTHETIC,
     Backend,
     Device,
     Formats,
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from kvquant.measure.workloads import Problem
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SYNTHETIC = 32, 8, 128, 32  # Llama-3-8B's layers, KV heads, head_dim and query heads
 DENSE = "bf16 SDPA"
 WINDOWS, TOKENS = 2, 768  # of text; `kvquant quality` measures at length
 SLOW_STEPS = 2  # in a sample of the reference or of Triton's interpreter
@@ -74,6 +74,15 @@ def _bytes(architecture: Architecture, format: str, problem: Problem) -> dict[st
     }
 
 
+def _is_tuned(format: str, problem: Problem) -> bool:
+    from kvquant.kernels.settings import LayerKind
+    from kvquant.kernels.triton import devices, tuned
+
+    record, group = checks.parse_record(problem.head_dim, format), problem.q_heads // problem.kv_heads
+    kind = LayerKind(record, problem.kv_heads, group, problem.context.element_size())
+    return tuned.load(kind, devices.card_of(problem.device)) is not None
+
+
 def _time(name: str, problem: Problem, backend: str) -> dict[str, Any]:
     from kvquant.measure.timing import measure
     from kvquant.measure.workloads import fastest_sdpa_step, kvquant_step
@@ -83,6 +92,7 @@ def _time(name: str, problem: Problem, backend: str) -> dict[str, Any]:
         workload, error, result["way"] = fastest_sdpa_step(problem)
     else:
         workload, error = kvquant_step(problem, name, backend)
+        result["tuned"] = _is_tuned(name, problem) if backend == "triton" else None
     if problem.device.type == "cuda":
         timing = measure(workload, problem.device)
     else:

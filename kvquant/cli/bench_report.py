@@ -87,6 +87,9 @@ def _show_times(results: list[Result]) -> None:
     ]
     title = f"Decode time of one layer's step, beside the fastest way to call SDPA here ({dense['way']})"
     show_table(title, ["format", "microseconds", "GB/s read", "speed against dense"], rows)
+    for tuned, settings in (True, "the launch settings from `kvquant tune`"), (False, "the default launch settings"):
+        if names := [x["format"] for x in results if x.get("tuned") is tuned]:
+            say(f"{', '.join(names)} ran with {settings}{'' if tuned else ': `kvquant tune` may find faster ones'}.")
 
 
 def show(report: dict[str, Any]) -> None:

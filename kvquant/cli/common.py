@@ -18,6 +18,7 @@ from kvquant.format import checks
 from kvquant.format.layout import FORMATS
 from kvquant.format.units import parse_count
 
+SYNTHETIC = 32, 8, 128, 32  # Llama-3-8B's layers, KV heads, head_dim and query heads
 COUNT_HELP = "k is 1,024 and M is 1,048,576."
 Formats = Annotated[
     list[str] | None,
@@ -44,6 +45,19 @@ def parse_formats(given: list[str] | None) -> list[str]:
     for name in names:
         checks.parse_format(name)
     return list(dict.fromkeys(names))
+
+
+def parse_dtype(name: str | None) -> Any:
+    """A torch dtype, or None."""
+    import torch
+
+    short = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+    if name is None:
+        return None
+    plain = name.strip().lower().removeprefix("torch.")
+    if plain not in (*short, *short.values()):
+        raise ValueError(f"--dtype must be float32, bfloat16 or float16, got {name!r}")
+    return getattr(torch, short.get(plain, plain))
 
 
 def count_option(name: str, text: str, low: int, high: int) -> int:

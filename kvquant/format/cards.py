@@ -4,31 +4,33 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from kvquant.format.layout import Record
-
 
 class Card(NamedTuple):
     processors: int
     shared_bytes: int  # per processor
+    arch: int = 0  # 90 for compute capability 9.0; 0 if it is no GPU
+    name: str = ""
 
 
-H100 = Card(132, 233_472)
-A100 = Card(108, 167_936)
+H100 = Card(132, 233_472, 90)
+A100 = Card(108, 167_936, 80)
 # The interpreter runs programs one by one: a few workers are enough to exercise the splits.
-INTERPRETER = Card(1, H100.shared_bytes)
+INTERPRETER = Card(1, H100.shared_bytes, name="interpreter")
 # Any CPU's threads share 256 pieces of work. With a fixed number, the result's bits do not depend on the threads.
-CPU = Card(32, 1 << 20)
+CPU = Card(32, 0)
 
-MAX_RESIDENT = 8  # one-warp programs of 255 registers that fit a processor
-
-
-def decode_stages(record: Record) -> int:
-    """n stages keep n - 1 records in shared memory. Large records get one buffer, so that more programs fit."""
-    return 3 if record.size < 20_000 else 2
+MAX_RESIDENT = 8  # decode programs on one processor
+REGISTERS = 65_536  # of a processor, in four banks that each serve whole warps
+RESERVED_SHARED = 1024  # bytes that the driver keeps for each program
 
 
-def decode_workers(record: Record, kv_heads: int, card: Card) -> int:
-    """Workers per KV head such that all programs are resident at once and there is no second wave."""
-    shared = (decode_stages(record) - 1) * record.size + 2048  # with the weights' tile and the driver's share
-    resident = max(1, min(MAX_RESIDENT, card.shared_bytes // shared))
-    return max(1, card.processors * resident // kv_heads)
+def decode_workers(kv_heads: int, card: Card) -> int:
+    """The most workers per KV head that a launch may use."""
+    return max(1, card.processors * MAX_RESIDENT // kv_heads)
+
+
+def resident_programs(registers: int, shared_bytes: int, card: Card) -> int:
+    """How many one-warp programs fit a processor at once. More would wait for a second wave."""
+    per_warp = 32 * -(-max(registers, 1) // 8) * 8
+    by_shared = card.shared_bytes // (-(-shared_bytes // 128) * 128 + RESERVED_SHARED)
+    return max(1, min(REGISTERS // 4 // per_warp * 4, by_shared))

@@ -16,7 +16,18 @@ FP16_TINY = 2.0**-24
 OUTLIER = 2.0  # a key channel wider than this many typical channels is shrunk before the rotation
 MAX_GAIN = 1024.0
 
-SHORT_STEP = 16  # a sequence with more new tokens than this goes to the prefill kernel
+SAMPLES = 16  # queries that a page's keys are rounded for
+SAMPLE_STRIDE = PAGE // SAMPLES  # the last token of every four gives one, and a group's heads take turns
+RING_ROWS = RING + SAMPLES  # an even page's queries follow the ring of keys, and an odd page's that of values
+MAX_QUERY = 2.0**60  # an element of a query beyond this counts as zero, as a NaN does
+ROUNDS = 8  # codes of one key that may leave the nearest
+DAMPING = 0.7  # the weight of the queries that were not sampled, against the spread of those that were
+
+INSET = 0.5  # of a step. A value's grid is tried with each end at the extreme and this far inside it
+MAX_STRETCH = 0.25  # the most that a fit changes a step by
+FIT_UNITS = 128.0  # a fit's errors are whole parts of a step, so that their sums are exact in any order
+
+SHORT_STEP = 16  # more new tokens of one sequence than this are a chunk
 TASK_TOKENS = 4  # query tokens that share one pass of the decode kernel over the pages
 UNIT_TOKENS = 16  # unquantized tokens that weigh as much as a page when work is dealt
 PARTIAL_EXTRA = 4  # floats after a split's weighted values: the peak, the sum, and padding to 16 bytes
@@ -76,6 +87,15 @@ class Record:
         return 1 << (self.head_dim - 1).bit_length()
 
     @property
+    def elements(self) -> int:
+        return 2 * PAGE * self.head_dim
+
+    @property
+    def bits(self) -> float:
+        """Per element, scales included."""
+        return 8 * self.size / self.elements
+
+    @property
     def code_bytes(self) -> int:
         return self.key_zero
 
@@ -99,7 +119,7 @@ class Header(IntEnum):
 
     TASKS = 0
     TOKENS = 1  # rows of q from here on are padding
-    SHARE = 2  # units of work per decode worker
+    UNITS = 2  # of decode work, which the workers share equally
     APPEND = 3  # 0 if the step only asks queries
     REACH = 4  # rows of the page table that a sequence's entries may run on over
     CALLS = 5  # the kernels add 1 for each layer call that had a row for every token

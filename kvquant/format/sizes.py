@@ -13,6 +13,7 @@ from kvquant.format.layout import (
     PAGE,
     PLAN_WIDTH,
     RING,
+    RING_ROWS,
     ROLLBACK,
     TASK_TOKENS,
     UNIT_TOKENS,
@@ -24,6 +25,7 @@ from kvquant.format.layout import (
 
 # A page table of short rows. Forks hold more entries than the pool has pages, so each sequence adds some.
 SHORT_ROW, ENTRIES_PER_PAGE, ENTRIES_PER_SEQUENCE = 16, 4, 512
+WORKSPACE_TOKENS = 8192  # the most cached tokens that are widened at once for a chunk
 
 
 def dense_bytes(
@@ -50,7 +52,7 @@ class LayerShape(NamedTuple):
         return self.kv_heads * self.record.size
 
     def ring_shape(self, slots: int) -> tuple[int, ...]:
-        return slots, self.kv_heads, 2, RING, self.record.head_dim
+        return slots, self.kv_heads, 2, RING_ROWS, self.record.head_dim
 
     def dense_bytes(self, tokens: int) -> int:
         return 4 * self.kv_heads * self.record.head_dim * tokens
@@ -68,6 +70,7 @@ class CacheShape:
     max_rollback: int = ROLLBACK
     least_table_rows: int = 0  # short rows that one step has needed
     max_workers: int = checks.MAX_TOKENS  # a small budget has scratch for few
+    max_workspace: int = WORKSPACE_TOKENS
 
     @property
     def windows(self) -> list[int | None]:
@@ -103,8 +106,8 @@ class CacheShape:
         return 0 if window is None else max(0, length - window - self.max_rollback) // PAGE
 
     def ring_bytes(self) -> int:
-        """One sequence's recent tokens, in all layers."""
-        return sum(layer.dense_bytes(RING) for layer in self.layers) * self.element_bytes // 2
+        """One sequence's recent tokens and sampled queries, in all layers."""
+        return sum(layer.dense_bytes(RING_ROWS) for layer in self.layers) * self.element_bytes // 2
 
     def table_bytes(self, length: int) -> int:
         """One sequence's share of the page tables."""
@@ -121,8 +124,7 @@ class CacheShape:
         return pages + self.ring_bytes() + self.table_bytes(length)
 
     def workers(self, window: int | None, card: cards.Card) -> int:
-        widest = max((layer for layer in self.layers if layer.window == window), key=lambda layer: layer.record.size)
-        workers = workers_for(widest.record, widest.kv_heads, self.pool_pages(window), self.max_seqs, card)
+        workers = workers_for(self.layers[0].kv_heads, self.pool_pages(window), self.max_seqs, card)
         return min(workers, self.max_workers)
 
     def partial_floats(self, q_heads: int, card: cards.Card, drafts: bool = False) -> int:
@@ -131,6 +133,11 @@ class CacheShape:
         tasks, tokens = (plan_rows(self.max_seqs) - 2, TASK_TOKENS) if drafts else (self.max_seqs, 1)
         width = max(partial_width(layer.record.head_dim) for layer in self.layers)
         return partial_rows(workers, tasks, tokens) * q_heads * width
+
+    def workspace_bytes(self) -> int:
+        """The most that widening for a chunk takes: part of one layer of one sequence, in the model's dtype."""
+        tokens = min(self.max_workspace, pages_for(self.context_limit) * PAGE)
+        return max(layer.dense_bytes(tokens) for layer in self.layers) * self.element_bytes // 2
 
     def plan_bytes(self) -> int:
         return 4 * PLAN_WIDTH * plan_rows(self.max_seqs) * len(self.windows)
@@ -152,7 +159,7 @@ class CacheShape:
         return replace(self, max_tokens=choices[fits - 1])
 
 
-def workers_for(record: Record, kv_heads: int, pages: int, max_seqs: int, card: cards.Card) -> int:
+def workers_for(kv_heads: int, pages: int, max_seqs: int, card: cards.Card) -> int:
     """Decode workers for a pool. Each costs scratch, so a small pool gets no more than it can use."""
     units = pages + max_seqs * (RING // UNIT_TOKENS)
-    return min(cards.decode_workers(record, kv_heads, card), units, max(96, pages // 6))
+    return min(cards.decode_workers(kv_heads, card), units, max(96, pages // 6))

@@ -54,6 +54,11 @@ def dense_attention(
     return _eager_of(module.__class__)(module, q, k, v, mask, **kwargs)
 
 
+def kernel_options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A layer's options, from those that transformers gives an attention function."""
+    return {"scale": kwargs.get("scaling"), "softcap": kwargs.get("softcap"), "sinks": kwargs.get("s_aux")}
+
+
 def _refuse_shown_padding(shown: NDArray[np.bool_], stored: NDArray[np.bool_]) -> None:
     if (shown & ~stored).any():
         raise ValueError(
@@ -132,15 +137,15 @@ def attend(
 
     if obstacle := _obstacle(layer, module, k, v, mask, kwargs):
         cache.warn(f"{obstacle}, so such calls dequantize the cache for the model's own attention, which is slow")
+        meets_stored_keys = source_of(k) == (layer, 0)
         result = dense_attention(module, q, k, v, mask, eager, **kwargs)
-        pool.store(layer.index, *new)
+        pool.store(layer.index, q if meets_stored_keys else None, *new)
         cache.dense_calls += 1
     else:
-        options = {"scale": kwargs.get("scaling"), "softcap": kwargs.get("softcap"), "sinks": kwargs.get("s_aux")}
-        out = pool.attend(layer.index, q, *new, options)
+        out = pool.attend(layer.index, q, *new, kernel_options(kwargs))
         result = _NoGradient.apply(out, q, *new) if any(x.requires_grad for x in (q, *new)) else out, None
         cache.fused_calls += 1
     current.attended(layer)
     if cache.observer is not None:
-        cache.observer.attended(module, q, mask, result[0], kwargs)
+        return cache.observer.attended(module, q, mask, result[0], kwargs), *result[1:]
     return result

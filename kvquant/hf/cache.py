@@ -19,11 +19,11 @@ from kvquant.ops import inputs
 
 
 class Observer(Protocol):
-    """Sees a cache's traffic, in order to measure it."""
+    """Sees a cache's traffic, in order to measure it. The model goes on with what `attended` returns."""
 
     def updated(self, k: Tensor, v: Tensor, layer_idx: int) -> None: ...
 
-    def attended(self, module: Any, q: Tensor, mask: Tensor | None, out: Tensor, kwargs: dict[str, Any]) -> None: ...
+    def attended(self, module: Any, q: Tensor, mask: Tensor | None, out: Tensor, kwargs: dict[str, Any]) -> Tensor: ...
 
 
 class QuantLayer(CacheLayerMixin):

@@ -110,8 +110,8 @@ class BatchPool:
             tokens = tokens.to(self.paged.dtype)
         return tokens if self.current.packed is None else tokens[self.current.packed]
 
-    def store(self, index: int, k: Tensor, v: Tensor) -> None:
-        self.paged.layers[index].store(self._pack(k), self._pack(v))
+    def store(self, index: int, q: Tensor | None, k: Tensor, v: Tensor) -> None:
+        self.paged.layers[index].store(self._pack(k), self._pack(v), q=None if q is None else self._pack(q))
 
     def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
         """[batch, tokens, heads, head_dim] from inputs [batch, heads, tokens, head_dim]."""

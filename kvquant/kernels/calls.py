@@ -1,32 +1,72 @@
-"""What a back end is called with. The Triton launchers and their PyTorch twins take the same arguments."""
+"""What a back end is called with. The Triton launchers, the CPU loop and the reference take the same arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from kvquant.format.cards import Card
 from kvquant.format.layout import Record
+from kvquant.kernels.settings import Settings
 
 
 class Storage(NamedTuple):
     """One layer's tensors."""
 
     pages: Tensor  # uint8 [pages, KV heads, record bytes]
-    recent: Tensor  # [slots, KV heads, 2, RING, head_dim]; the token at position p is at p % RING
+    recent: Tensor  # [slots, KV heads, 2, RING_ROWS, head_dim]; the token at position p is at p % RING
     table: Tensor  # int32 [slots, pages per sequence]
     record: Record
 
 
+class Inputs(NamedTuple):
+    """A step's rows, [tokens, heads, head_dim] each. Tokens that are stored without queries have no q."""
+
+    q: Tensor | None
+    k: Tensor
+    v: Tensor
+
+
+class Entry(NamedTuple):
+    """A sequence's first row of the plan, on the host; `layout.Column` describes the fields."""
+
+    slot: int
+    length: int
+    tokens: int
+    offset: int
+    row: int
+    first_page: int
+    paged: int
+    unit: int
+    table_row: int
+    reach: int  # from the plan's header
+
+    def pages_in(self, table: Tensor) -> Tensor:
+        """The sequence's part of the page table."""
+        return table[self.table_row : self.table_row + self.reach].view(-1)
+
+
 class Schedule(NamedTuple):
-    """A step's plan on the device, and what the host must know of it to launch. All decode steps look alike."""
+    """A step's plan on the device, and what the host must know of it to launch. All decode steps look alike.
+
+    A graph or compiled code must serve later plans too, so it gets no `tasks` and no `chunks`.
+    """
 
     plan: Tensor  # int32 [rows, PLAN_WIDTH]
-    workers: int
-    task_tokens: int
-    chunked: bool
-    prompts: Sequence[int] = ()  # the counts, if the step holds nothing but first prompts
+    workers: int  # the most that may share the short tasks
+    task_tokens: int  # in the largest short task
+    chunked: bool  # whether to attend for chunks too
+    settings: Settings | None = None  # instead of the card's own
+    tasks: int | None = None
+    chunks: Sequence[Entry] = ()
+
+    def most_tasks(self, rows: int, slots: int) -> int:
+        if self.tasks is not None:
+            return self.tasks
+        return min(rows, slots if self.task_tokens == 1 and not self.chunked else len(self.plan) - 2)
 
 
 class Options(NamedTuple):
@@ -37,3 +77,33 @@ class Options(NamedTuple):
     window: Any
     sinks: Any
     slopes: Any
+
+
+class Results(NamedTuple):
+    """Contiguous tensors to fill, and floats for the splits' partial results. If those are too few, more are made."""
+
+    out: Tensor
+    lse: Tensor | None
+    scratch: Tensor | None
+
+
+class Backend(NamedTuple):
+    """The module `launch` of each back end has these functions.
+
+    `attend(inputs, storage, schedule, options, results)` serves the short tasks, and the chunks if the schedule says
+    so. It keeps the short tasks' tokens among the recent ones, clears the padding and counts the call.
+
+    `write(inputs, storage, schedule, counts)` quantizes the pages that the step fills, and keeps every task's tokens.
+    It follows all reads of the step, because a window's dropped page may be another sequence's new one.
+
+    `write_pages(storages, schedule)` quantizes the pages that short tasks have filled, from the recent tokens alone.
+    The layers have one shape and one table.
+
+    `widen(storage, pages, first, out)` reads pages from number `first` on into out [2, KV heads, tokens, head_dim].
+    """
+
+    attend: Callable[[Inputs, Storage, Schedule, Options, Results], None]
+    write: Callable[[Inputs, Storage, Schedule, bool], None]
+    write_pages: Callable[[Sequence[Storage], Schedule], None]
+    widen: Callable[[Storage, Tensor, int, Tensor], None]
+    card_of: Callable[[torch.device], Card]

@@ -12,6 +12,7 @@ from torch import Tensor
 from kvquant.sizing.configs import require_transformers
 
 MAX_TEXT_BYTES = 64 << 20
+SPACING = 20_000  # tokens from the start of one window of text to the next
 CHARACTERS_PER_TOKEN = 16  # more than any tokenizer packs, so that a huge text need not be tokenized whole
 
 
@@ -29,7 +30,7 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype | None = None
         raise ValueError(f"the model {name!r} could not be loaded: {str(error).splitlines()[0]}") from None
     if getattr(model.config.get_text_config(decoder=True), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # SDPA would drop the cap from the baseline
-    return model.to(device).eval(), tokenizer
+    return model.to(device).eval().requires_grad_(False), tokenizer
 
 
 def logits_of(model: Any, ids: Tensor, cache: Any, keep: int) -> Tensor:
@@ -62,7 +63,7 @@ def check_context(model: Any, tokens: int) -> None:
         raise ValueError(f"--tokens must be at most the model's {limit:,} positions, got {tokens:,}")
 
 
-def text_windows(tokenizer: Any, text: str, count: int, tokens: int, spacing: int = 20_000) -> Tensor:
+def text_windows(tokenizer: Any, text: str, count: int, tokens: int, spacing: int = SPACING) -> Tensor:
     """[count, tokens], starting every `spacing` tokens, or closer if the text is short. Each opens like a prompt."""
     spacing = max(spacing, tokens)
     ids = tokenizer(text[: count * spacing * CHARACTERS_PER_TOKEN], add_special_tokens=False, verbose=False).input_ids
@@ -74,6 +75,12 @@ def text_windows(tokenizer: Any, text: str, count: int, tokens: int, spacing: in
     return torch.tensor(
         [(opening_tokens(tokenizer) + ids[i * spacing : i * spacing + tokens])[:tokens] for i in range(count)]
     )
+
+
+def two_sets_of_windows(tokenizer: Any, text: str, count: int, tokens: int) -> tuple[Tensor, Tensor]:
+    """`text_windows` to score, and as many that lie between them, to choose on. No two overlap."""
+    both = text_windows(tokenizer, text, 2 * count, tokens, SPACING // 2)
+    return both[0::2], both[1::2]
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from kvquant.cache.memory import MemoryReport
 from kvquant.format.layout import PAGE, ROLLBACK
 from kvquant.hf import QuantCache, make_cache
 from kvquant.hf.attention import dense_attention
@@ -33,7 +35,7 @@ class Quality:
     kl_error: float | None  # its standard error, given two blocks or more
     top1: float  # share of positions with the same most likely token
     perplexity_ratio: float
-    bits_per_element: float | None  # all that the sequences hold at the end, recent tokens included
+    bits_per_element: float | None  # all that the sequences hold at the end, with recent tokens at 16 bits
     page_bits: float | None  # the same within full pages, which long contexts approach
     layer_errors: dict[int, float]  # relative error of each layer's attention, given the same inputs
 
@@ -49,11 +51,12 @@ class LayerErrors:
     def updated(self, k: Tensor, v: Tensor, layer_idx: int) -> None:
         self._layer, self._both = layer_idx, self._exact.update(k, v, layer_idx)
 
-    def attended(self, module: Any, q: Tensor, mask: Tensor | None, out: Tensor, kwargs: dict[str, Any]) -> None:
+    def attended(self, module: Any, q: Tensor, mask: Tensor | None, out: Tensor, kwargs: dict[str, Any]) -> Tensor:
         if self.scoring:
             k, v = self._both
             want = dense_attention(module, q, k, v, mask, False, **kwargs)[0].float()
             self.squares[self._layer] += torch.stack([(out - want).square().sum(), want.square().sum()])
+        return out
 
 
 class _RoundedCache(DynamicCache):
@@ -64,20 +67,20 @@ class _RoundedCache(DynamicCache):
 
 
 def kvquant_caches(
-    model: Any, formats: list[str], by_layer: bool = False, backend: str | None = None
+    model: Any, formats: Iterable[str] | Mapping[str, Any], by_layer: bool = False, backend: str | None = None
 ) -> dict[str, CacheFactory]:
-    """A maker of caches for each format. CONTROL and PLAIN may stand among them."""
+    """A maker of caches for each format, or for each name and its format. CONTROL and PLAIN may stand among them."""
 
     def make(name: str) -> Any:
         if name == CONTROL:
             return DynamicCache(config=model.config)
         if name == PLAIN:
             return _RoundedCache(config=model.config)
-        cache = make_cache(model, name, backend=backend)
+        cache = make_cache(model, formats[name] if isinstance(formats, Mapping) else name, backend=backend)
         cache.observer = LayerErrors(model.config) if by_layer else None
         return cache
 
-    return {name: lambda name=name: make(name) for name in formats}  # type: ignore[misc]
+    return {name: partial(make, name) for name in formats}
 
 
 def step_edges(first: int, tokens: int, stepwise: bool) -> list[int]:
@@ -90,7 +93,7 @@ def step_edges(first: int, tokens: int, stepwise: bool) -> list[int]:
     return [0, first, *later, tokens]
 
 
-def _score(base: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
+def score(base: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
     """[3, batch, positions]: the KL, agreement on the top token, and the rise in the next token's loss."""
     gap = base - logits.float().log_softmax(-1)
     rise = gap[:, : targets.shape[1]].gather(-1, targets[..., None])[..., 0]
@@ -99,19 +102,26 @@ def _score(base: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
     return torch.stack([(base.exp() * gap).sum(-1), agree, torch.nn.functional.pad(rise, (0, last))]).cpu()
 
 
-def _summarize(name: str, scores: Tensor, cache: Any, observers: list[LayerErrors], dtype: torch.dtype) -> Quality:
+def _bits_in_a_16_bit_model(memory: MemoryReport, dtype: torch.dtype) -> float:
+    """A model is measured in fp32 for the sake of a clean baseline, but nobody serves it so."""
+    pages = memory.codes_bytes + memory.scales_bytes + memory.slack_bytes
+    unquantized = (memory.used_bytes - pages) * 2 / dtype.itemsize
+    return 16 * (pages + unquantized) / memory.windowed_dense_bytes
+
+
+def summarize(name: str, scores: Tensor, cache: Any, observers: list[LayerErrors], dtype: torch.dtype) -> Quality:
     kl, agree, rise = scores.double()
     blocks = torch.cat([block.mean(1) for block in kl.split(BLOCK, 1)])
     squares = {
         layer: torch.stack([o.squares[layer] for o in observers]).sum(0) for o in observers[:1] for layer in o.squares
     }
-    bits = page_bits = 8.0 * dtype.itemsize if name == CONTROL else None
+    bits = page_bits = 16.0 if name == CONTROL else None
     if isinstance(cache, QuantCache):
         records = [layer.storage.record for pool in cache.pools for layer in pool.paged.layers]
         if not records:
             raise NotImplementedError("kvquant can quantize none of this model's layers")
-        bits = cache.memory().bits_per_element
-        page_bits = 8 * sum(x.size for x in records) / sum(2 * PAGE * x.head_dim for x in records)
+        bits = _bits_in_a_16_bit_model(cache.memory(), dtype)
+        page_bits = 8 * sum(x.size for x in records) / sum(x.elements for x in records)
     return Quality(
         name,
         max(float(kl.mean()), 0.0),
@@ -148,7 +158,7 @@ def compare(
             for name, cache in caches.items():
                 logits = logits_of(model, ids, cache, keep)
                 if start:
-                    pieces[name].append(_score(base, logits, batch[:, start + 1 : end + 1]))
+                    pieces[name].append(score(base, logits, batch[:, start + 1 : end + 1]))
                 elif observer := getattr(cache, "observer", None):
                     observer.scoring = True
                     observers[name].append(observer)
@@ -156,5 +166,5 @@ def compare(
         for name in caches:
             scores[name].append(torch.cat(pieces[name], 2))
     return [
-        _summarize(name, torch.cat(scores[name], 1), caches[name], observers[name], model.dtype) for name in factories
+        summarize(name, torch.cat(scores[name], 1), caches[name], observers[name], model.dtype) for name in factories
     ]

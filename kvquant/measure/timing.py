@@ -10,10 +10,6 @@ from typing import NamedTuple
 
 import torch
 
-# Each call reads data of its own until a run has read this much, as a model's layers do, so that no cache holds it.
-# On a GPU it is ten times an H100's L2, and enough work per replay for the host to stay ahead.
-ROTATED_BYTES = {"cuda": 512 << 20, "cpu": 256 << 20}
-
 
 class Timing(NamedTuple):
     """Microseconds per call: the median, least and greatest of the samples."""
@@ -27,7 +23,7 @@ class Timing(NamedTuple):
 class Workload:
     """`run` makes `copies` calls, each on data of its own.
 
-    `before` plans a run. It is timed only where the host does the work: a GPU is busy with the step before.
+    `before` plans a run, and quantizes the pages that the run before has filled. It is timed too.
     """
 
     run: Callable[[], object]
@@ -36,6 +32,7 @@ class Workload:
     before: Callable[[], object] = lambda: None  # each run
     rewind: Callable[[], object] = lambda: None  # before each sample
     steps: int = 8  # runs in a sample
+    graphed: bool = True  # whether a GPU replays `run` as a graph. Nobody captures a chunk
 
 
 def device_name(device: torch.device) -> str:
@@ -51,21 +48,24 @@ def hardware_name(device: torch.device) -> str:
     return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {threads} thread{'s' * (threads > 1)}"
 
 
-def _graph_sampler(workload: Workload, steps: int) -> Callable[[], float]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        workload.run()
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(steps)]
+def _event_sampler(workload: Workload, steps: int) -> Callable[[], float]:
+    run = workload.run
+    if workload.graphed:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            workload.run()
+        run = graph.replay
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
     def sample() -> float:
-        graph.replay()  # keeps the GPU busy while the first timed replay is queued
-        for start, end in events:
+        run()  # keeps the GPU busy while the first timed step is queued
+        start.record()
+        for _ in range(steps):
             workload.before()
-            start.record()
-            graph.replay()
-            end.record()
-        torch.cuda.synchronize()
-        return 1e-3 * sum(start.elapsed_time(end) for start, end in events)
+            run()
+        end.record()
+        end.synchronize()
+        return 1e-3 * start.elapsed_time(end)
 
     return sample
 
@@ -92,7 +92,7 @@ def measure_together(
         for workload in workloads:
             workload.before()
             workload.run()  # compiles
-            sampler = _graph_sampler if device.type == "cuda" else _clock_sampler
+            sampler = _event_sampler if device.type == "cuda" else _clock_sampler
             samplers.append(sampler(workload, steps or workload.steps))
         times: list[list[float]] = [[] for _ in workloads]
         for _ in range(samples):

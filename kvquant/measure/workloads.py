@@ -14,14 +14,26 @@ from kvquant import ops
 from kvquant.cache.paged import PagedQuantCache
 from kvquant.cache.saved import SavedSequence
 from kvquant.format import checks
-from kvquant.format.layout import PAGE, ROLLBACK
+from kvquant.format.layout import PAGE, ROLLBACK, SHORT_STEP
 from kvquant.format.sizes import dense_bytes
-from kvquant.measure.timing import ROTATED_BYTES, Workload, measure
+from kvquant.measure.timing import Workload, measure
 from kvquant.ops.plan import paged_count
 
+# Each call reads data of its own until a run has read this much, as a model's layers do, so that no cache holds it.
+ROTATED_BYTES = 256 << 20
 MAX_COPIES = 1024
+# On a GPU a run should also last about as long as a model's step, so that the host stays ahead as it would there.
+GPU_COPIES, GPU_BYTES = 128, 4 << 30
 SDPA_WAYS = "enable_gqa", "heads as rows", "heads as padded rows"
 PADDED_ROWS = 4  # with fewer, a CPU's BLAS can take a route that is twice as slow
+
+
+def copies_for(size: int, device: torch.device) -> int:
+    copies = min(MAX_COPIES, -(-ROTATED_BYTES // size))
+    if device.type != "cuda":
+        return copies
+    room = min(GPU_BYTES, torch.cuda.get_device_properties(device).total_memory // 8)
+    return max(copies, min(GPU_COPIES, -(-room // size)))
 
 
 @dataclass(frozen=True)
@@ -38,8 +50,7 @@ class Problem:
 
     def copies(self, size: int) -> int:
         """How many copies of `size` bytes to rotate through."""
-        rotated = ROTATED_BYTES.get(self.device.type, 1) if self.cold else 1
-        return min(MAX_COPIES, -(-rotated // size))
+        return copies_for(size, self.device) if self.cold else 1
 
     @property
     def dense_bytes(self) -> int:
@@ -120,9 +131,16 @@ def kvquant_step(problem: Problem, format: str, backend: str | None = None) -> t
         calls = [
             partial(ops.attend, q, k, v, layer.storage, layer.plan, backend=cache.backend) for layer in cache.layers
         ]
-        return Workload(lambda: [call() for call in calls], len(calls), bytes_read), problem.error(
-            torch.as_tensor(calls[0]())
-        )
+        storages, plan = [layer.storage for layer in cache.layers], cache.layers[0].plan
+
+        def repeat() -> None:
+            for call in calls:
+                call(defer_pages=True)
+            if plan.fills_pages:
+                ops.write_pages(storages, plan, backend=cache.backend)
+
+        workload = Workload(repeat, len(calls), bytes_read, graphed=tokens <= SHORT_STEP)
+        return workload, problem.error(torch.as_tensor(calls[0]()))
 
     def begin() -> None:
         cache.begin_step(counts, graph_rows=batch)

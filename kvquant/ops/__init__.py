@@ -1,11 +1,23 @@
 """Stateless operations on plain tensors, for engines that have their own allocator. See docs/engines.md."""
 
 from kvquant.kernels.calls import Storage
+from kvquant.kernels.settings import Settings
 from kvquant.ops.plan import Plan
-from kvquant.ops.stateless import allocate, attend, check_tables, make_plan, merge_attention, plan_step, read, store
+from kvquant.ops.stateless import (
+    allocate,
+    attend,
+    check_tables,
+    make_plan,
+    merge_attention,
+    plan_step,
+    read,
+    store,
+    write_pages,
+)
 
 __all__ = [
     "Plan",
+    "Settings",
     "Storage",
     "allocate",
     "attend",
@@ -15,4 +27,5 @@ __all__ = [
     "plan_step",
     "read",
     "store",
+    "write_pages",
 ]

@@ -94,8 +94,10 @@ def check_attend(q: Any, k: Any, v: Any, layer: Storage, plan: Plan, q_heads: in
     return parsed
 
 
-def check_store(k: Any, v: Any, layer: Storage, plan: Plan) -> None:
+def check_store(q: Any, k: Any, v: Any, layer: Storage, plan: Plan, q_heads: int | None) -> None:
     recent = layer.recent
+    if q is not None:
+        check_attention(q, k, v, recent, q_heads)
     rows = k.shape[0] if isinstance(k, Tensor) and k.dim() else 0
     _check_keys_values(k, v, (recent.dtype,), recent.device, (rows, recent.shape[1], recent.shape[4]))
     _check_against_plan("k", rows, True, plan)

@@ -23,7 +23,8 @@ from kvquant.format.layout import (
     Header,
     plan_rows,
 )
-from kvquant.kernels.calls import Schedule
+from kvquant.kernels.calls import Entry, Schedule
+from kvquant.kernels.settings import Settings
 
 _SLOT, _LENGTH, _COUNT, _OFFSET, _ROW, _FIRST_PAGE, _PAGED, _UNIT, _TABLE_ROW = map(int, Column)
 _HEADER_WIDTH = len(Header)
@@ -61,23 +62,30 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 class Plan:
     """The device tensor never moves, so a captured graph follows each update."""
 
-    def __init__(self, max_seqs: int, workers: int, window: int | None, device: torch.device) -> None:
-        self.max_seqs, self.workers, self.window = max_seqs, workers, window
+    def __init__(
+        self, max_seqs: int, workers: int, window: int | None, device: torch.device, settings: Settings | None = None
+    ) -> None:
+        self.max_seqs, self.workers, self.window, self.settings = max_seqs, workers, window, settings
         with torch.inference_mode(False):
             self.tensor = torch.zeros(plan_rows(max_seqs), PLAN_WIDTH, dtype=torch.int32, device=device)
         self.tokens, self.append = 0, True
         self.decoding, self.task_tokens, self.chunked = True, 1, False
-        self.prompts: Sequence[int] = ()
+        self.tasks = 0
+        self.chunks: Sequence[Entry] = ()
+        self.fills_pages = False
         self._serial = 0
 
     @property
     def schedule(self) -> Schedule:
         """Compiled code guards on all that it reads, so it learns only whether the step decodes."""
-        if not torch.compiler.is_compiling():
-            return Schedule(self.tensor, self.workers, self.task_tokens, self.chunked, self.prompts)
         if self.decoding:
-            return Schedule(self.tensor, self.workers, 1, False)
-        return Schedule(self.tensor, self.workers, TASK_TOKENS, True)  # serves any plan
+            return Schedule(self.tensor, self.workers, 1, False, self.settings)
+        if torch.compiler.is_compiling():
+            return Schedule(self.tensor, self.workers, TASK_TOKENS, True, self.settings)  # serves any plan
+        schedule = Schedule(self.tensor, self.workers, self.task_tokens, self.chunked, self.settings)
+        if self.tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            return schedule
+        return schedule._replace(tasks=self.tasks, chunks=self.chunks)
 
     def calls(self, expected: int, wait: bool) -> int:
         """How many layer calls the device has run on this plan.
@@ -114,7 +122,6 @@ class Plan:
         slot, length, count, floor, table_row = packed.reshape(5, -1)
         self.tokens, self.append = sum(counts), append
         self.decoding = self.tokens == len(counts)
-        self.prompts = counts if append and not self.decoding and not any(lengths) and max(counts) > SHORT_STEP else ()
         if self.decoding:
             self.task_tokens, self.chunked, tokens = 1, False, count
         else:
@@ -146,6 +153,9 @@ class Plan:
             units *= count <= SHORT_STEP
         np.add.accumulate(units, out=plan[2:, _UNIT])
         self._serial = (self._serial + 1) % 2**31
-        share = max(1, -(-int(plan[-1, _UNIT]) // self.workers))
-        plan[0, :_HEADER_WIDTH] = len(slot), self.tokens, share, append, reach, 0, self._serial
+        plan[0, :_HEADER_WIDTH] = len(slot), self.tokens, plan[-1, _UNIT], append, reach, 0, self._serial
+        self.tasks, self.chunks = len(slot), ()
+        self.fills_pages = append and bool(np.count_nonzero((length ^ end) >= PAGE))
+        if self.chunked and append:
+            self.chunks = [Entry._make([*row, reach]) for row in plan[1:-1][count > SHORT_STEP].tolist()]
         self.tensor[: len(plan)].copy_(staged(plan, self.tensor.device), non_blocking=True)

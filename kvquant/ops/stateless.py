@@ -10,11 +10,12 @@ from torch import Tensor
 
 from kvquant.format import checks
 from kvquant.format.checks import FormatSpec
-from kvquant.format.layout import PAGE, RING
+from kvquant.format.layout import PAGE, RING_ROWS
 from kvquant.format.sizes import LayerShape, workers_for
-from kvquant.kernels import backends
+from kvquant.kernels import backends, operations
 from kvquant.kernels.calls import Storage
 from kvquant.kernels.reference.tokens import read_plan
+from kvquant.kernels.settings import Settings
 from kvquant.ops import inputs, storage
 from kvquant.ops.plan import Plan
 
@@ -56,7 +57,7 @@ def _checked_backend(layer: Storage, backend: str | None, plan: Plan | None = No
     inputs.check_tensor("recent", recent, inputs.DTYPES, table.device)
     if pages.dim() != 3 or pages.shape[2] != record.size or not pages.is_contiguous() or not pages.numel():
         raise ValueError(f"pages must be contiguous [pages, KV heads, {record.size}], got shape {list(pages.shape)}")
-    expected = table.shape[0], pages.shape[1], 2, RING, record.head_dim
+    expected = table.shape[0], pages.shape[1], 2, RING_ROWS, record.head_dim
     if recent.shape != expected or not recent.is_contiguous():
         raise ValueError(f"recent must be contiguous with shape {list(expected)}, got {list(recent.shape)}")
     if plan is not None and (plan.max_seqs, plan.tensor.device) != (table.shape[0], table.device):
@@ -66,17 +67,20 @@ def _checked_backend(layer: Storage, backend: str | None, plan: Plan | None = No
     return backends.choose(backend, table.device)
 
 
-def make_plan(layer: Storage, *, window: int | None = None, backend: str | None = None) -> Plan:
-    """An empty plan, to be shared by all layers of this shape and window."""
+def make_plan(
+    layer: Storage, *, window: int | None = None, backend: str | None = None, settings: Settings | None = None
+) -> Plan:
+    """An empty plan, to be shared by all layers of this shape and window.
+
+    `settings` replace the Triton kernels' launch settings, whether those are the defaults or tuned.
+    """
     card = backends.load(_checked_backend(layer, backend)).card_of(layer.pages.device)
     num_pages, kv_heads, _ = layer.pages.shape
     slots = checks.whole("the table's rows", len(layer.table), 1, checks.MAX_SEQS)
-    return Plan(
-        slots,
-        workers_for(layer.record, kv_heads, num_pages, slots, card),
-        checks.parse_window(window),
-        layer.pages.device,
-    )
+    if settings is not None and not isinstance(settings, Settings):
+        raise TypeError(f"settings must be a Settings record or None, got {type(settings).__name__}")
+    workers = workers_for(kv_heads, num_pages, slots, card)
+    return Plan(slots, workers, checks.parse_window(window), layer.pages.device, settings)
 
 
 def plan_step(
@@ -116,19 +120,37 @@ def attend(
     sinks: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     return_lse: bool = False,
+    defer_pages: bool = False,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """What calling a layer of `PagedQuantCache` does. A row whose table names no valid page comes out NaN."""
+    """What calling a layer of `PagedQuantCache` does. A row whose table names no valid page comes out NaN.
+
+    With `defer_pages`, the pages that the step fills may stay unwritten until `write_pages`.
+    """
     backend = _checked_backend(layer, backend, plan)
     options = inputs.check_attend(q, k, v, layer, plan, None, scale, softcap, sinks, alibi_slopes)
-    return backends.attend(backend, q, k, v, layer, plan.schedule, options, return_lse)
+    return operations.attend(backend, q, k, v, layer, plan.schedule, options, return_lse, defer_pages)
 
 
-def store(k: Tensor, v: Tensor, layer: Storage, plan: Plan, *, backend: str | None = None) -> None:
-    """Store the step's tokens without attending."""
+def write_pages(layers: Sequence[Storage], plan: Plan, *, backend: str | None = None) -> None:
+    """Quantize the pages that `attend(..., defer_pages=True)` left, for all the layers of this plan together.
+
+    Call it after the step's last layer, before the plan or the table changes. It can be captured and compiled.
+    """
+    if isinstance(layers, Storage) or not isinstance(layers, Sequence):
+        raise TypeError(f"layers must be a list of the plan's layers, got {type(layers).__name__}")
+    names = [_checked_backend(layer, backend, plan) for layer in layers]
+    if names:
+        operations.write_pages(names[0], layers, plan.schedule)
+
+
+def store(
+    k: Tensor, v: Tensor, layer: Storage, plan: Plan, *, q: Tensor | None = None, backend: str | None = None
+) -> None:
+    """Store the step's tokens without attending. Given their queries, keys are rounded as `attend` rounds them."""
     backend = _checked_backend(layer, backend, plan)
-    inputs.check_store(k, v, layer, plan)
-    backends.store(backend, k, v, layer, plan.schedule)
+    inputs.check_store(q, k, v, layer, plan, None)
+    operations.store(backend, q, k, v, layer, plan.schedule)
 
 
 def read(layer: Storage, slot: int, length: int, floor: int = 0, *, window: int | None = None) -> tuple[Tensor, Tensor]:

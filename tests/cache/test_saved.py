@@ -82,10 +82,13 @@ def known_tokens(cache):
 
 def test_the_format_is_unchanged(cache, tmp_path):
     """If this digest must change, files that users saved need a new version and a migration."""
-    cache.save(add(cache, *known_tokens(cache)), tmp_path / "x")
+    k, v = known_tokens(cache)
+    seq = add(cache, k[:192], v[:192])
+    store(cache, seq, k[192:], v[192:], q=v[192:])  # float sums would choose the codes of a page that had queries
+    cache.save(seq, tmp_path / "x")
     tensors = load_file(tmp_path / "x")
     digest = hashlib.sha256(b"".join(name.encode() + tensors[name].numpy().tobytes() for name in sorted(tensors)))
-    assert digest.hexdigest()[:16] == "bf43826b82295f27"
+    assert digest.hexdigest()[:16] == "68c9bf86512d84ef"
     assert same(contents(cache, cache.load(tmp_path / "x")), contents(cache, 0))
 
 
@@ -126,7 +129,7 @@ def test_a_file_for_another_cache_is_refused(path, change, message):
 
 def test_foreign_and_future_files_are_refused(cache, path):
     tensors = {name: x.clone() for name, x in load_file(path).items()}
-    for metadata, message in (None, "saved by kvquant"), ({saved.VERSION_KEY: "3"}, "format version 1 or 2, got '3'"):
+    for metadata, message in (None, "saved by kvquant"), ({saved.VERSION_KEY: "4"}, "version up to 3, got '4'"):
         save_file(tensors, path, metadata)
         with pytest.raises(ValueError, match=message):
             cache.load(path)
@@ -172,10 +175,22 @@ def test_a_damaged_file_is_refused_or_harmless(cache, path):
     assert same(snapshot(cache), before)
 
 
-def test_a_file_of_version_1_opens_whole(cache):
-    """Commit 892bfc9 wrote it from these tokens."""
-    seq = cache.load(Path(__file__).with_name("version-1.safetensors"))
-    assert same(contents(cache, seq), contents(cache, add(cache, *known_tokens(cache))))
+@pytest.mark.parametrize(
+    ("version", "distances"), [(1, [18.482, 15.359, 3.52, 0.505]), (2, [18.78, 15.362, 3.52, 0.505])]
+)
+def test_a_file_of_an_older_version_opens_whole(cache, version, distances, tmp_path):
+    """Each release wrote its file from `known_tokens`, and read it back at these distances. Version 2's has a cut."""
+    path = Path(__file__).with_name(f"version-{version}.safetensors")
+    seq = cache.load(path)
+    pairs = [pair for layer in cache.layers for pair in zip(layer.read(seq), known_tokens(cache), strict=True)]
+    assert [float((got - want[-len(got) :]).norm()) for got, want in pairs] == pytest.approx(distances, abs=1e-3)
+
+    cache.save(seq, tmp_path / "again")
+    old, new = load_file(path), load_file(tmp_path / "again")
+    assert old.keys() == new.keys()
+    for name in old.keys() - {"checksum"}:
+        sampled = 16 if name.startswith("recent") else 0  # the queries that it lacks are zero
+        assert same(torch.nn.functional.pad(old[name], (0, 0, 0, sampled)) if sampled else old[name], new[name])
     cache.truncate(seq, 200)
     checked_step(cache, {seq: 70}, *qkv(cache, 70))
 

@@ -12,14 +12,14 @@ from harness import add, checked_step, contents, make_cache, qkv, same, snapshot
 
 from kvquant import OutOfPagesError, StepError, ops
 from kvquant.format.layout import Header
+from kvquant.kernels import backends, operations
 from kvquant.ops import plan as plans
 
 
 def graph_of(cache, inputs):
     """What a graph does: it runs the kernels on the tensors of its capture, and tells the cache nothing."""
     held = [(layer.storage, layer.plan.schedule) for layer in cache.layers]
-    backend = ops.stateless.backends.load(cache.backend)
-    return lambda: [backend.store(*inputs[1:], *tensors) for tensors in held]
+    return lambda: [operations.store(cache.backend, *inputs, *tensors) for tensors in held]
 
 
 def compiled(cache):
@@ -213,3 +213,29 @@ def test_a_dropped_cache_frees_its_memory_at_once():
         assert pages() is None
     finally:
         gc.enable()
+
+
+def test_decoding_quantizes_once_for_all_layers_and_only_when_a_page_fills(backend):
+    cache = make_cache(backend, layers=3, heads=1, dim=32)
+    seqs = [add(cache, *qkv(cache, length)[1:]) for length in (61, 62, 126)]
+    cache.end_step()
+    with mock.patch.object(backends, "write_pages", wraps=backends.write_pages) as write_pages:
+        for launches in 0, 1, 2, 2:
+            step(cache, dict.fromkeys(seqs, 1), *qkv(cache, 3))
+            cache.end_step()
+            assert [len(call.args[1]) for call in write_pages.call_args_list] == [3] * launches
+
+
+def test_warming_up_changes_nothing_even_within_a_step(backend):
+    caches = [make_cache(backend, ["int4", "int8"], layers=2, heads=1, dim=32, window=[None, 70]) for _ in range(2)]
+    (q, k, v), outs = qkv(caches[0], 128), []
+    for cache, warms in zip(caches, (True, False), strict=True):
+        cache.begin_step({add(cache, k[:127], v[:127]): 1})
+        cache.layers[0](q[127:], k[127:], v[127:])
+        if warms:
+            cache.warm_up(2)
+        outs.append(cache.layers[1](q[127:], k[127:], v[127:]))
+    assert same(*outs)
+    assert same(*(snapshot(cache) for cache in caches))
+    with pytest.raises(ValueError, match="num_q_heads must be given"):
+        cache.warm_up()

@@ -2,26 +2,47 @@
 
 from harness import run_python
 
-COUNT_VARIANTS = """
+SERVING = """
 import random, sys
 sys.path.insert(0, "kernels")
-import torch
+import torch, triton
 from offline import offline
 from kvquant import PagedQuantCache
 
+compiled = []
+triton.knobs.runtime.jit_post_compile_hook = lambda **about: compiled.append(about["compile"]["specialization_data"])
 with offline(90) as launches:
-    cache = PagedQuantCache(1, 2, 32, max_tokens=200_000, max_seqs=33, device="cpu", backend="triton")
-    seqs, rng = [cache.add_sequence() for _ in range(33)], random.Random(0)
+    cache = PagedQuantCache(2, 2, 32, max_tokens=200_000, max_seqs=200, num_q_heads=16, device="cpu", backend="triton")
+    cache.warm_up()
+    warm, seqs, rng = len(compiled), [cache.add_sequence() for _ in range(200)], random.Random(0)
+    launches.clear()
     def step(counts):
-        before = len(launches)
         cache.begin_step(counts)
-        cache.layers[0](*torch.empty(sum(counts.values()), 20, 32, dtype=torch.bfloat16).split([16, 2, 2], 1))
-        return len(launches) - before
-    per_decode = {step(dict.fromkeys(seqs[: 1 + length % 33], 1)) for length in range(5000)}
-    for prompt in range(17, 400):
-        cache.truncate(seqs[0], rng.randrange(64, cache.length(seqs[0]) + 1) // 64 * 64)
-        step({seqs[0]: prompt})
-print(*per_decode, len({kernel.hash for kernel in launches}))
+        before = len(launches)
+        for layer in cache.layers:
+            layer(*torch.zeros(sum(counts.values()), 20, 32, dtype=torch.bfloat16).split([16, 2, 2], 1))
+        return (len(launches) - before) // 2
+    per_decode = {step(dict.fromkeys(seqs[: 1 + length % 200], 1)) for length in range(600)}
+    for _ in range(200):
+        step({seq: rng.choice([1, 1, 2, 3, 4, 9, 17, 300]) for seq in rng.sample(seqs, rng.choice([1, 2, 9]))})
+print(*per_decode, warm, len(compiled), len({kernel.hash for kernel in launches}))
+"""
+
+GRIDS = """
+import sys
+sys.path.insert(0, "kernels")
+import torch
+from unittest import mock
+from offline import offline
+from kvquant import PagedQuantCache
+from kvquant.kernels.triton import compiled
+
+for max_seqs in 9, 256:
+    with offline(90), mock.patch.object(compiled, "run") as run:
+        cache = PagedQuantCache(1, 2, 32, max_tokens=400_000, max_seqs=max_seqs, device="cpu", backend="triton")
+        cache.begin_step({cache.add_sequence(): count for count in [2048] + [1] * 8})
+        cache.layers[0](*torch.empty(2056, 20, 32, dtype=torch.bfloat16).split([16, 2, 2], 1), softcap=9.0)
+    print([call.args[1] for call in run.call_args_list])
 """
 
 SIGNATURES = """
@@ -46,9 +67,14 @@ def test_every_kernel_compiles_and_the_decode_loop_keeps_its_budget():
     assert "every kernel compiles" in run_python("kernels/budget.py")
 
 
-def test_lengths_and_batches_cause_no_recompiles():
-    """Decode and its finish come in two variants, for few and many rows. Prefill and its finish come in one."""
-    assert run_python("-c", COUNT_VARIANTS).split() == ["2", "6"]
+def test_warming_up_compiles_the_eight_kernels_that_serving_needs():
+    """Decode and the merge come in two variants each. Triton's compile hook gets each kernel as JSON."""
+    assert run_python("-c", SERVING).split() == ["2", "8", "8", "8"]
+
+
+def test_grids_follow_the_step_and_not_the_plans_capacity():
+    small, large = run_python("-c", GRIDS).splitlines()
+    assert small == large
 
 
 def test_inputs_that_triton_specializes_on_get_kernels_of_their_own():

@@ -4,12 +4,12 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import DEVICE, add, contents, make_cache, peaked, qkv, same, step, store
+from harness import DEVICE, add, contents, make_cache, page_bytes, peaked, qkv, same, step, store
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from kvquant import StepError, ops
-from kvquant.kernels import backends
-from kvquant.kernels.triton import launch
+from kvquant.kernels import operations
+from kvquant.kernels.triton import compiled
 
 
 def capture(run):
@@ -20,10 +20,10 @@ def capture(run):
         with torch.cuda.graph(graph):
             out = run()
         return out, graph.replay
-    with mock.patch.object(launch, "_launch") as recorder:
+    with mock.patch.object(compiled, "run") as recorder:
         out = run()
     assert recorder.call_count == 2
-    return out, lambda: [launch._launch(*call.args) for call in recorder.call_args_list]
+    return out, lambda: [compiled.run(*call.args) for call in recorder.call_args_list]
 
 
 @pytest.mark.parametrize("window", [None, 100])
@@ -55,6 +55,21 @@ def test_a_graph_captured_on_padding_follows_the_sequences(window):
     replay()  # out of turn: it must store nothing
     assert not out.any()
     assert all(same(contents(graphed, seq), contents(eager, seq)) for seq in (a, c, d))
+
+
+def test_a_page_holds_the_last_replays_tokens():
+    graphed, eager = caches = [make_cache("triton", "int4", heads=1) for _ in range(2)]
+    (q, k, v), inputs = peaked(graphed, 64), peaked(graphed, 1)
+    seq, _ = (add(cache, k[:63], v[:63], q[:63]) for cache in caches)
+    graphed.begin_step({seq: 1}, graph_rows=1)
+    _, replay = capture(lambda: graphed.layers[0](*inputs))
+    first = page_bytes(graphed, seq)
+    for buffer, last in zip(inputs, (q, k, v), strict=True):
+        buffer.copy_(last[63:])
+    replay()
+    step(eager, {seq: 1}, *inputs)
+    assert same(page_bytes(graphed, seq), page_bytes(eager, seq))
+    assert not same(page_bytes(graphed, seq), first)
 
 
 class Decoder(torch.nn.Module):
@@ -139,9 +154,12 @@ def test_opcheck(backend, return_lse):
     cache = make_cache(backend, heads=1, dim=32, fill=0, max_tokens=128, max_seqs=1)
     seq, layer, (q, k, v) = add(cache, *qkv(cache, 127)[1:]), cache.layers[0], qkv(cache, 1)
     cache.begin_step({seq: 1})
-    arguments = backends.flatten(backend, layer.storage, layer.plan.schedule)
+    arguments = operations.flatten(backend, layer.storage, layer.plan.schedule)
     results = torch.library.opcheck(
-        torch.ops.kvquant.attend.default, (q, k, v, *arguments, 0.1, *[None] * 5, return_lse)
+        torch.ops.kvquant.attend.default, (q, k, v, *arguments, 0.1, *[None] * 5, True, return_lse)
     )
     assert set(results.values()) == {"SUCCESS"}
-    assert set(torch.library.opcheck(torch.ops.kvquant.store.default, (k, v, *arguments)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(torch.ops.kvquant.store.default, (q, k, v, *arguments)).values()) == {"SUCCESS"}
+    pages, recent, *shared = arguments
+    results = torch.library.opcheck(torch.ops.kvquant.write_pages.default, ([pages], [recent], *shared))
+    assert set(results.values()) == {"SUCCESS"}

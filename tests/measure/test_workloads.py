@@ -4,7 +4,7 @@ import pytest
 import torch
 from harness import DEVICE, FORMAT_ERROR, same
 
-from kvquant.measure import timing
+from kvquant.measure import workloads
 from kvquant.measure.workloads import SDPA_WAYS, Problem, kvquant_step, sdpa_step
 
 
@@ -18,7 +18,8 @@ def test_every_way_to_call_sdpa_gives_the_same_attention(way, q_heads, tokens):
 
 
 def test_rotated_copies_hold_the_same_tokens_in_memory_of_their_own(monkeypatch):
-    monkeypatch.setitem(timing.ROTATED_BYTES, DEVICE, 200_000)
+    monkeypatch.setattr(workloads, "ROTATED_BYTES", 200_000)
+    monkeypatch.setattr(workloads, "GPU_COPIES", 1)
     workload, error = kvquant_step(Problem((300, 300), 4, 1, 32, torch.device(DEVICE)), "int8")
     first, *others = workload.run()
     assert workload.copies == 1 + len(others) > 2

@@ -17,6 +17,9 @@ def test_decode_reports_missing_peers_and_carries_on(tmp_path):
     run_python(
         "benchmarks/decode.py", "--tiny", "--only", "kvquant|sdpa|flash-attention", "--out", tmp_path, interpret=True
     )
+    run_python(
+        "benchmarks/decode.py", "--tiny", "--only", "sdpa-flash", "--groups", "large", "--out", tmp_path, interpret=True
+    )
     timings, other, failures, targets = (
         rows(tmp_path / f"interpreter-{name}.csv") for name in ("decode", "other", "failures", "targets")
     )
@@ -41,11 +44,6 @@ def test_the_cpu_is_timed_beside_sdpa(tmp_path):
         (row["kernel"], row["format"], row["tokens"]) for row in timings
     }
     assert all(float(row["microseconds"]) > 0 for row in timings if row["kernel"] != "llama.cpp")
-
-
-def test_sweep(tmp_path):
-    run_python("kernels/sweep.py", "--tiny", "--format", "int4", "--out", tmp_path, interpret=True)
-    assert [float(row["microseconds"]) > 0 for row in rows(tmp_path / "interpreter-sweep.csv")] == [True] * 3
 
 
 def test_throughput_gives_both_caches_the_same_memory(tmp_path):

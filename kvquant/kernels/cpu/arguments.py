@@ -12,13 +12,14 @@ from kvquant.kernels.cpu.functions import inline
 from kvquant.kernels.cpu.lanes import LANES
 from kvquant.kernels.cpu.pointers import Address, Pointer, Struct, view
 
-READ, FINISH, GATHER = range(3)  # a step's phases, in order
+READ, FINISH, WRITE = range(3)  # a step's phases, in order
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 
 COLUMNS = 32  # (token, query head) pairs that share one pass over the pages
 
 _BYTES, _FLOATS = Pointer(uint8), Pointer(float32)
 # One layer's step. Strides count elements. An option that is off is 0, and so is an absent tensor's address.
+# Without k, WRITE finds the short tasks' tokens in the ring.
 CALL = Struct(
     "Call",
     q=_BYTES,
@@ -48,13 +49,17 @@ CALL = Struct(
     key_bits=int64,
     key_floating=int64,
     key_mid=float64,
+    key_top=float64,
     value_codes=int64,  # the byte of a record at which they start
     value_bits=int64,
     value_floating=int64,
     value_top=float64,
     scales=int64,  # the same
     plan=Pointer(int32),
+    workers=int64,
     task_tokens=int64,
+    chunked=int64,
+    counts=int64,  # whether WRITE counts the call
     work=_FLOATS,  # each thread's area
     progress=Pointer(int64),
     scale=float64,
@@ -67,10 +72,9 @@ CALL = Struct(
     partials=_FLOATS,
 )
 Call = Any  # a value of that type
-# The entries of `progress`. GATHER resumes at a task and one of its records.
-PHASE, NEXT_ITEM, FILLS_PAGES, NEXT_TASK, NEXT_RECORD, GATHERED = range(6)
+PHASE, NEXT_ITEM = range(2)  # the entries of `progress`
 
-TASKS, TOKENS, SHARE, APPENDS, REACH, CALLS, _ = map(int, Header)
+TASKS, TOKENS, UNITS, APPENDS, REACH, CALLS, _ = map(int, Header)
 _SLOT, _LENGTH, _COUNT, _OFFSET, _ROW, _FIRST_PAGE, _PAGED, _UNIT, _TABLE_ROW = map(int, Column)
 
 
@@ -106,6 +110,12 @@ def load_task(call: Call, index: int) -> Span:
         int64(row[PLAN_WIDTH + _UNIT]),
         int64(row[_TABLE_ROW]),
     )
+
+
+@inline
+def count_call(call: Call) -> None:
+    if call.plan[TOKENS] <= call.rows:
+        call.plan[CALLS] += 1
 
 
 class Work(NamedTuple):

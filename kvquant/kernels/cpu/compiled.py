@@ -17,7 +17,7 @@ from numba.core.registry import cpu_target
 from kvquant.format import checks, layout
 from kvquant.kernels.cpu.arguments import CALL, FINISH, PHASE, READ, WORK_FLOATS, Call, carve
 from kvquant.kernels.cpu.loop import finish, read
-from kvquant.kernels.cpu.tokens import gather
+from kvquant.kernels.cpu.write import write
 
 _SIGNATURE = types.void(types.int64, types.int64, CALL)
 
@@ -46,7 +46,7 @@ def entry_point() -> int:
         elif call.progress[PHASE] == FINISH:
             finish(call, work)
         else:
-            gather(call)
+            write(call, work.queries)
 
     # Numba watches only this file for changes. The name of its cache file must stand for all the others.
     run_phase.__qualname__ = f"run_phase_{_digest_of_sources()[:16]}"

@@ -95,6 +95,7 @@ _define(operator.or_, _instruction("or_"))
 _define(operator.lshift, _instruction("shl"))
 _define(operator.rshift, _instruction("ashr"))
 _define(operator.lt, _less, Lanes(types.boolean))
+_define(operator.gt, lambda builder, dtype, a, b: _less(builder, dtype, b, a), Lanes(types.boolean))
 
 
 @intrinsic
@@ -128,12 +129,14 @@ def store(_: Any, pointer: Any, x: Any) -> Any:
 
 @intrinsic
 def convert(_: Any, x: Any, dtype: Any) -> Any:
-    """Signed integers as floats, or as integers of another width. Floats may stay floats."""
+    """Between signed integers of any width and floats, which are cut toward zero."""
     lanes = Lanes(dtype.instance_type)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if lanes == x:
             return args[0]
+        if x == FLOATS:
+            return builder.fptosi(args[0], context.get_value_type(lanes))
         resize = builder.sext if lanes.dtype.bitwidth > x.dtype.bitwidth else builder.trunc
         return (builder.sitofp if lanes == FLOATS else resize)(args[0], context.get_value_type(lanes))
 

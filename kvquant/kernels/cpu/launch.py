@@ -1,28 +1,30 @@
-"""The CPU back end's Python side: a call for each phase of a step, whatever its number of sequences."""
+"""The CPU back end's functions, which `calls.Backend` describes: a call for each phase of a step."""
 
 from __future__ import annotations
 
 import ctypes
 import struct
 import threading
+from collections.abc import Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from kvquant.format import cards
-from kvquant.format.layout import PAGE, Record, partial_rows, partial_width
-from kvquant.kernels.calls import Options, Schedule, Storage
+from kvquant.format.layout import Record, partial_rows, partial_width
+from kvquant.kernels.calls import Inputs, Options, Results, Schedule, Storage
 from kvquant.kernels.cpu import arguments, compiled, threads
-from kvquant.kernels.cpu.arguments import FILLS_PAGES, GATHERED, NEXT_ITEM, NEXT_RECORD, NEXT_TASK, PHASE
-from kvquant.kernels.cpu.tokens import GATHERED_FLOATS
-from kvquant.kernels.reference import codec
+from kvquant.kernels.cpu.arguments import NEXT_ITEM, PHASE
+from kvquant.kernels.reference import launch as reference
 
 _CALL = struct.Struct(arguments.CALL.format)
 _DTYPES = {torch.float32: arguments.FLOAT32, torch.bfloat16: arguments.BFLOAT16, torch.float16: arguments.FLOAT16}
 _NO_OUTPUTS = (0,) * 8
-_GATHER_FLOATS = GATHERED_FLOATS + 1024  # with a 64-bit row number for each record
+_ZERO = ctypes.c_float(0)  # with strides of 0, it stands for the queries of tokens that have none
 PARALLEL_ELEMENTS = 1 << 15  # a smaller q is merged and appended sooner than threads start
+
+widen = reference.widen
 
 
 class _Workspace:
@@ -30,25 +32,13 @@ class _Workspace:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        floats = max(threads * arguments.WORK_FLOATS, _GATHER_FLOATS)
-        self.area = torch.empty(floats, dtype=torch.float32, device="cpu")
-        self.progress = (ctypes.c_int64 * (GATHERED + 1))()
+        self.area = torch.empty(threads * arguments.WORK_FLOATS, dtype=torch.float32, device="cpu")
+        self.progress = (ctypes.c_int64 * (NEXT_ITEM + 1))()
         self.addresses = self.area.data_ptr(), ctypes.addressof(self.progress)
 
     def run(self, phase: int, call: bytes, count: int) -> None:
         self.progress[PHASE], self.progress[NEXT_ITEM] = phase, 0
         threads.run(compiled.entry_point(), call, count)
-
-    def write_pages(self, call: bytes, storage: Storage) -> None:
-        """Quantize the records that the step fills, of all sequences together."""
-        record = storage.record
-        self.progress[NEXT_TASK] = self.progress[NEXT_RECORD] = 0
-        self.run(arguments.GATHER, call, 1)
-        while count := self.progress[GATHERED]:
-            tokens = self.area[: count * 2 * PAGE * record.head_dim].view(count, 2, PAGE, record.head_dim)
-            rows = self.area[GATHERED_FLOATS:_GATHER_FLOATS].view(torch.int64)[:count]
-            storage.pages.view(-1, record.size).index_copy_(0, rows, codec.encode(tokens[:, 0], tokens[:, 1], record))
-            self.run(arguments.GATHER, call, 1)
 
 
 _local = threading.local()
@@ -69,61 +59,74 @@ def card_of(device: torch.device) -> cards.Card:
 def _describe(record: Record) -> tuple[float, ...]:
     keys, values = record.keys, record.values
     return (
-        *(keys.bits, keys.floating, keys.mid, record.value_codes),
+        *(keys.bits, keys.floating, keys.mid, keys.top, record.value_codes),
         *(values.bits, values.floating, values.top, record.key_zero),
     )
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, storage: Storage, schedule: Schedule, outputs: tuple[float, ...]) -> None:
-    """`outputs` are the fields of `arguments.CALL` from `scale` on."""
-    pages, recent, table, record = storage
-    q_ptr, k_ptr, v_ptr = q.data_ptr(), k.data_ptr(), v.data_ptr()
-    if not (q_ptr and k_ptr and v_ptr) and len(q):  # such as a DTensor
+def _describe_inputs(inputs: Inputs | None) -> tuple[int, ...]:
+    """The fields of `arguments.CALL` before `head_dim`."""
+    if inputs is None:
+        return *(0,) * 12, 2**62, 0
+    q, k, v = inputs
+    q_ptr, k_ptr, v_ptr = ctypes.addressof(_ZERO) if q is None else q.data_ptr(), k.data_ptr(), v.data_ptr()
+    if not (q_ptr and k_ptr and v_ptr):  # such as a DTensor
         kinds = [type(x).__name__ for x in (q, k, v)]
         raise TypeError(f"q, k and v must have memory of their own, got {kinds[0]}, {kinds[1]} and {kinds[2]}")
-    workspace = _workspace()
-    call = _CALL.pack(
-        *(q_ptr, *q.stride(), k_ptr, *k.stride(), v_ptr, *v.stride()),
-        *(*q.shape, _DTYPES[q.dtype], q.element_size()),
+    q_strides, (rows, q_heads, _) = ((0, 0, 0), k.shape) if q is None else (q.stride(), q.shape)
+    return q_ptr, *q_strides, k_ptr, *k.stride(), v_ptr, *v.stride(), rows, q_heads
+
+
+def _pack(
+    inputs: Inputs | None,
+    storage: Storage,
+    schedule: Schedule,
+    counts: bool,
+    workspace: _Workspace,
+    outputs: tuple[float, ...] = _NO_OUTPUTS,
+) -> bytes:
+    """`outputs` are the fields of `arguments.CALL` from `scale` on."""
+    pages, recent, table, record = storage
+    return _CALL.pack(
+        *_describe_inputs(inputs),
+        *(record.head_dim, _DTYPES[recent.dtype], recent.element_size()),
         *(pages.data_ptr(), *pages.shape, recent.data_ptr(), table.data_ptr(), table.shape[1]),
         *_describe(record),
-        *(schedule.plan.data_ptr(), schedule.task_tokens, *workspace.addresses),
+        *(schedule.plan.data_ptr(), schedule.workers, schedule.task_tokens, schedule.chunked, counts),
+        *workspace.addresses,
         *outputs,
     )
-    if outputs is not _NO_OUTPUTS:
-        workspace.run(arguments.READ, call, workspace.threads)
-    workspace.progress[FILLS_PAGES] = 0
-    workspace.run(arguments.FINISH, call, workspace.threads if q.numel() >= PARALLEL_ELEMENTS else 1)
-    if workspace.progress[FILLS_PAGES]:
-        workspace.write_pages(call, storage)
 
 
 def _address(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    storage: Storage,
-    schedule: Schedule,
-    options: Options,
-    out: Tensor,
-    lse: Tensor | None,
-    scratch: Tensor | None,
-) -> None:
-    """Attend into contiguous `out` and `lse`, then store k and v."""
-    _, heads, head_dim = q.shape
+def attend(inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, results: Results) -> None:
+    out, lse, scratch = results
+    rows, heads, head_dim = out.shape
+    if rows == 0:
+        return
     tasks = ctypes.c_int32.from_address(schedule.plan.data_ptr() + 4 * arguments.TASKS).value
     floats = partial_rows(schedule.workers, tasks, schedule.task_tokens) * heads * partial_width(head_dim)
     if scratch is None or scratch.numel() < floats:
-        scratch = q.new_empty(floats, dtype=torch.float32)
+        scratch = out.new_empty(floats, dtype=torch.float32)
     sinks = None if options.sinks is None else options.sinks.float()
     slopes = None if options.slopes is None else options.slopes.float()
     rules = options.scale, options.softcap or 0, options.window or 0, _address(sinks), _address(slopes)
-    _run(q, k, v, storage, schedule, (*rules, out.data_ptr(), _address(lse), scratch.data_ptr()))
+    outputs, workspace = (*rules, out.data_ptr(), _address(lse), scratch.data_ptr()), _workspace()
+    call = _pack(inputs, storage, schedule, True, workspace, outputs)
+    workspace.run(arguments.READ, call, workspace.threads)
+    workspace.run(arguments.FINISH, call, workspace.threads if rows * heads * head_dim >= PARALLEL_ELEMENTS else 1)
 
 
-def store(k: Tensor, v: Tensor, storage: Storage, schedule: Schedule) -> None:
-    _run(k, k, v, storage, schedule, _NO_OUTPUTS)
+def write(inputs: Inputs, storage: Storage, schedule: Schedule, counts: bool) -> None:
+    if len(inputs.k):
+        workspace = _workspace()
+        workspace.run(arguments.WRITE, _pack(inputs, storage, schedule, counts, workspace), workspace.threads)
+
+
+def write_pages(storages: Sequence[Storage], schedule: Schedule) -> None:
+    workspace = _workspace()
+    for storage in storages:
+        workspace.run(arguments.WRITE, _pack(None, storage, schedule, False, workspace), workspace.threads)

@@ -14,15 +14,14 @@ from numba import float32
 from kvquant.format.layout import SHORT_STEP
 from kvquant.kernels.cpu.arguments import (
     APPENDS,
-    CALLS,
     COLUMNS,
-    FILLS_PAGES,
     NEXT_ITEM,
-    SHARE,
     TASKS,
     TOKENS,
+    UNITS,
     Call,
     Work,
+    count_call,
     load_task,
 )
 from kvquant.kernels.cpu.attention import attend_tile, clear, partial_of
@@ -31,14 +30,14 @@ from kvquant.kernels.cpu.lanes import LANES, fma, full, load, store
 from kvquant.kernels.cpu.numerics import FP32_MAX
 from kvquant.kernels.cpu.pointers import is_set, take_next
 from kvquant.kernels.cpu.softmax import decay, write_output
-from kvquant.kernels.cpu.tokens import append, fills_page, narrow
+from kvquant.kernels.cpu.tokens import append, narrow
 
 LEAST_SHARE = 32  # units. Starting and merging a share costs about as much as one or two
 
 
 @inline
 def _share(call: Call) -> int:
-    return max(LEAST_SHARE, call.plan[SHARE])
+    return max(LEAST_SHARE, (call.plan[UNITS] + call.workers - 1) // call.workers)
 
 
 @inline
@@ -51,7 +50,7 @@ def read(call: Call, work: Work) -> None:
     passed = 0
     for index in range(tasks):
         task = load_task(call, index)
-        tiles = (task.tokens * group + COLUMNS - 1) // COLUMNS if task.tokens > SHORT_STEP else 0
+        tiles = (task.tokens * group + COLUMNS - 1) // COLUMNS if task.tokens > SHORT_STEP and call.chunked else 0
         while item < passed + tiles * call.kv_heads:
             head, tile = (item - passed) // tiles, tiles - 1 - (item - passed) % tiles  # the longest first
             attend_tile(call, work, task, head, tile * COLUMNS, 0, task.length + task.tokens, -1)
@@ -99,20 +98,17 @@ def finish(call: Call, work: Work) -> None:
     index = take_next(call.progress + NEXT_ITEM)
     while index < tasks:
         task = load_task(call, index)
-        if is_set(call.out) and task.tokens <= SHORT_STEP:
+        if task.tokens <= SHORT_STEP:
             first = task.first_unit // share
             end = (task.end_unit + share - 1) // share if task.end_unit > task.first_unit else first
             for token in range(min(task.tokens - task.offset, call.task_tokens)):
                 _merge_row(call, work, task.row + token, token, first + index, end + index)
-        if call.plan[APPENDS] and task.offset == 0:
-            if fills_page(task):
-                call.progress[FILLS_PAGES] = 1
-            else:
-                append(call, task)
+            if call.plan[APPENDS] and task.offset == 0:
+                for head in range(call.kv_heads):
+                    append(call, task, head)
         index = take_next(call.progress + NEXT_ITEM)
-    if index == tasks and call.plan[TOKENS] <= call.rows:
-        call.plan[CALLS] += 1
-    if is_set(call.out) and index == tasks:
+    if index == tasks:
+        count_call(call)
         for pair in range(call.plan[TOKENS] * call.q_heads, call.rows * call.q_heads):
             for channel in range(0, call.head_dim, LANES):
                 narrow(call, pair * call.head_dim + channel, full(0, float32))

@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-from numba import float32, int16, int32, int64, uint8
+from numba import float32, int16, int32, uint8
 
-from kvquant.format.layout import PAGE, RING
-from kvquant.kernels.cpu.arguments import (
-    BFLOAT16,
-    FLOAT32,
-    GATHERED,
-    NEXT_RECORD,
-    NEXT_TASK,
-    REACH,
-    TASKS,
-    Call,
-    Span,
-    load_task,
-)
+from kvquant.format.layout import PAGE, RING, RING_ROWS, SAMPLE_STRIDE
+from kvquant.kernels.cpu.arguments import BFLOAT16, FLOAT32, REACH, Call, Span
 from kvquant.kernels.cpu.functions import inline, jit
 from kvquant.kernels.cpu.lanes import LANES, Vector, convert, load, reinterpret, store
 from kvquant.kernels.cpu.numerics import from_fp16, to_bf16, to_fp16
-from kvquant.kernels.cpu.pointers import Address, copy_bytes, view
+from kvquant.kernels.cpu.pointers import Address, copy_bytes, is_set, view
 
-GATHERED_FLOATS = 1 << 19  # keys and values that the encoder gets at once
+KEYS, VALUES, QUERIES = range(3)
 
 
 @inline
@@ -69,76 +58,47 @@ def narrow(call: Call, element: int, x: Vector) -> None:
 
 
 @inline
-def in_ring(call: Call, task: Span, head: int, values: int, position: int) -> Address:
-    ring = (task.slot * call.kv_heads + head) * 2 + values
-    return call.recent + (ring * RING + position % RING) * call.head_dim * call.element_bytes
+def _ring_row(call: Call, task: Span, head: int, half: int, row: int) -> Address:
+    ring = (task.slot * call.kv_heads + head) * 2 + half
+    return call.recent + (ring * RING_ROWS + row) * call.head_dim * call.element_bytes
 
 
 @inline
-def _in_inputs(call: Call, task: Span, head: int, values: int, position: int) -> tuple[Address, int]:
-    """A new token's address, and the stride of its channels."""
-    row = task.row - task.offset + position - task.length
-    if values:
-        return call.v + (
-            row * call.v_token_stride + head * call.v_head_stride
-        ) * call.element_bytes, call.v_channel_stride
-    return call.k + (row * call.k_token_stride + head * call.k_head_stride) * call.element_bytes, call.k_channel_stride
+def in_ring(call: Call, task: Span, head: int, which: int, position: int) -> Address:
+    if which == QUERIES:
+        return _ring_row(call, task, head, position // PAGE % 2, RING + position % PAGE // SAMPLE_STRIDE)
+    return _ring_row(call, task, head, which, position % RING)
 
 
 @jit
-def load_exact(call: Call, target: Address, task: Span, head: int, values: int, start: int, end: int) -> None:
-    """Keys or values [end - start, head_dim]: from the ring before the step's first position, from its inputs after."""
+def _in_inputs(call: Call, task: Span, head: int, which: int, position: int) -> tuple[Address, int]:
+    """A new token's address, and the stride of its channels."""
+    row, size = task.row - task.offset + position - task.length, call.element_bytes
+    if which == KEYS:
+        return call.k + (row * call.k_token_stride + head * call.k_head_stride) * size, call.k_channel_stride
+    if which == VALUES:
+        return call.v + (row * call.v_token_stride + head * call.v_head_stride) * size, call.v_channel_stride
+    group = call.q_heads // call.kv_heads
+    turn = head * group + position % PAGE // SAMPLE_STRIDE % group
+    return call.q + (row * call.q_token_stride + turn * call.q_head_stride) * size, call.q_channel_stride
+
+
+@jit
+def load_exact(call: Call, target: Address, task: Span, head: int, which: int, start: int, end: int) -> None:
+    """Keys, values or queries [end - start, head_dim]: from the ring before the step, and from its inputs after."""
     for position in range(start, end):
-        if position < task.length:
-            source, stride = in_ring(call, task, head, values, position), 1
+        if position < task.length or not is_set(call.k):
+            source, stride = in_ring(call, task, head, which, position), 1
         else:
-            source, stride = _in_inputs(call, task, head, values, position)
+            source, stride = _in_inputs(call, task, head, which, position)
         widen(call, target + (position - start) * call.head_dim, source, stride)
 
 
-@inline
-def fills_page(task: Span) -> bool:
-    return task.length % PAGE + task.tokens >= PAGE
-
-
 @jit
-def append(call: Call, task: Span) -> None:
-    """Put the sequence's newest tokens in its ring."""
+def append(call: Call, task: Span, head: int) -> None:
+    """Put the sequence's newest tokens in its ring, with the queries that are sampled."""
     end = task.length + task.tokens
-    for ring in range(2 * call.kv_heads):
-        head, values = ring // 2, ring % 2
-        for position in range(max(task.length, end - RING), end):
-            source, stride = _in_inputs(call, task, head, values, position)
-            _copy_channels(call, in_ring(call, task, head, values, position), source, stride)
-
-
-@jit
-def gather(call: Call) -> None:
-    """Copy out the next records that the step fills and the table keeps, for the encoder.
-
-    A page may start in the ring, so a sequence's new tokens go there only once its pages are copied.
-    The work area gets their tokens [records, 2, PAGE, head_dim], and after GATHERED_FLOATS their rows in the pool.
-    """
-    floats, progress = 2 * PAGE * call.head_dim, call.progress
-    rows, count = view(call.work + GATHERED_FLOATS, int64), 0
-    while progress[NEXT_TASK] < call.plan[TASKS] and (count + 1) * floats <= GATHERED_FLOATS:
-        task = load_task(call, progress[NEXT_TASK])
-        index, head = (
-            task.length // PAGE + progress[NEXT_RECORD] // call.kv_heads,
-            progress[NEXT_RECORD] % call.kv_heads,
-        )
-        if task.offset > 0 or (index + 1) * PAGE > task.length + task.tokens:
-            if task.offset == 0 and fills_page(task):
-                append(call, task)
-            progress[NEXT_TASK] += 1
-            progress[NEXT_RECORD] = 0
-            continue
-        progress[NEXT_RECORD] += 1
-        page = page_number(call, task.table_row, index)
-        if page >= 0:
-            for values in range(2):
-                target = call.work + (count * floats + values * floats // 2)
-                load_exact(call, target, task, head, values, index * PAGE, (index + 1) * PAGE)
-            rows[count] = page * call.kv_heads + head
-            count += 1
-    progress[GATHERED] = count
+    for position in range(max(task.length, end - RING), end):
+        for which in range(QUERIES + (position % SAMPLE_STRIDE == SAMPLE_STRIDE - 1)):
+            source, stride = _in_inputs(call, task, head, which, position)
+            _copy_channels(call, in_ring(call, task, head, which, position), source, stride)

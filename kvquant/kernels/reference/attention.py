@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from kvquant.format.layout import PAGE
-from kvquant.kernels.calls import Options, Schedule, Storage
-from kvquant.kernels.reference.tokens import Entry, count_call, exact_tokens, pages_of, read_pages, read_plan, write
+from kvquant.kernels.calls import Entry, Inputs, Options, Results, Storage
+from kvquant.kernels.reference.tokens import exact_tokens, read_pages
 
 EXACT_TOKENS = 1024  # unquantized keys scored at once
 SCORES = 1 << 20  # scores held at once
 
 
-def _key_blocks(storage: Storage, entry: Entry, k: Tensor, v: Tensor, end: int) -> Iterator[tuple[Tensor, Tensor, int]]:
-    yield from read_pages(storage, pages_of(storage, entry), entry.first_page, entry.paged)
+def _key_blocks(inputs: Inputs, storage: Storage, entry: Entry, end: int) -> Iterator[tuple[Tensor, Tensor, int]]:
+    yield from read_pages(storage, entry.pages_in(storage.table), entry.first_page, entry.paged)
     for start in range(entry.paged * PAGE, end, EXACT_TOKENS):
-        yield *exact_tokens(storage, entry, k, v, start, min(start + EXACT_TOKENS, end)), start
+        yield *exact_tokens(inputs, storage, entry, start, min(start + EXACT_TOKENS, end)), start
 
 
 def _scores(q: Tensor, k: Tensor, positions: range | list[int], start: int, options: Options) -> Tensor:
@@ -66,35 +66,13 @@ def _attend_sequence(
     return (acc / total).masked_fill_(empty, 0), (peak * options.scale + total.log()).masked_fill_(empty, -torch.inf)
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    storage: Storage,
-    schedule: Schedule,
-    options: Options,
-    out: Tensor,
-    lse: Tensor | None,
-    scratch: Tensor | None,
-) -> None:
-    """Attend into `out` and `lse`, then store k and v."""
-    entries, append = read_plan(schedule.plan, len(q))
-    out.zero_()
-    if lse is not None:
-        lse.fill_(-torch.inf)
-    with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
-        for entry in entries:
-            rows = slice(entry.row, entry.row + entry.tokens)
-            positions = (
-                range(entry.length, entry.length + entry.tokens) if append else [entry.length - 1] * entry.tokens
-            )
-            grouped = q[rows].float().unflatten(1, (storage.pages.shape[1], -1)).transpose(0, 1).contiguous()
-            blocks = _key_blocks(storage, entry, k, v, positions[-1] + 1)
-            result, log_sum = _attend_sequence(grouped, blocks, positions, options)
-            out[rows] = result.transpose(0, 1).flatten(1, 2)
-            if lse is not None:
-                lse[rows] = log_sum.transpose(0, 1).flatten(1)
-        # Writes follow all reads: a window's dropped page may be another sequence's new one.
-        for entry in entries if append else ():
-            write(k, v, storage, entry)
-    count_call(schedule.plan, len(q))
+def attend(inputs: Inputs, storage: Storage, entry: Entry, append: bool, options: Options, results: Results) -> None:
+    """Fill one sequence's rows of the results."""
+    assert inputs.q is not None
+    rows = slice(entry.row, entry.row + entry.tokens)
+    positions = range(entry.length, entry.length + entry.tokens) if append else [entry.length - 1] * entry.tokens
+    grouped = inputs.q[rows].float().unflatten(1, (storage.pages.shape[1], -1)).transpose(0, 1).contiguous()
+    out, lse = _attend_sequence(grouped, _key_blocks(inputs, storage, entry, positions[-1] + 1), positions, options)
+    results.out[rows] = out.transpose(0, 1).flatten(1, 2)
+    if results.lse is not None:
+        results.lse[rows] = lse.transpose(0, 1).flatten(1)

@@ -3,7 +3,8 @@
     k = zero + gain * rotate(step * (code - mid))     zero, gain and step per channel
     v = rotate(zero + step * code)                    zero and step per token
 
-The arithmetic is that of `triton.write`, operation for operation, so the bytes are the same.
+The other back ends do the same arithmetic in the same order, so their scales and value codes are the same. Float sums
+choose the key codes, which may therefore differ at near-ties.
 """
 
 from __future__ import annotations
@@ -13,7 +14,21 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from kvquant.format.layout import BLOCK, FP16_MAX, FP16_TINY, MAX_GAIN, OUTLIER, PAGE, Format, Record
+from kvquant.format.layout import (
+    BLOCK,
+    FIT_UNITS,
+    FP16_MAX,
+    FP16_TINY,
+    INSET,
+    MAX_GAIN,
+    MAX_QUERY,
+    MAX_STRETCH,
+    OUTLIER,
+    PAGE,
+    Format,
+    Record,
+)
+from kvquant.kernels.reference.rounding import round_for_queries
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -83,6 +98,32 @@ def _unpack(cell: Tensor, fmt: Format) -> Tensor:
     return planes.to(torch.uint8) & ((1 << fmt.bits) - 1)
 
 
+def _fit_line(x: Tensor, code: Tensor, fmt: Format) -> tuple[Tensor, Tensor, Tensor]:
+    """x as shift + (1 + stretch) * code, and the least squares that any line leaves.
+
+    This line leaves an error that is orthogonal to x. The one of least squares would shrink every value a little, and
+    attention does not average that away.
+    """
+    error, centred = ((x - code).clamp_(-1, 1) * FIT_UNITS).round_() * (1 / FIT_UNITS), code - fmt.mid
+    terms = centred, error, centred * centred, centred * error, error * error
+    codes, errors, code_squares, products, error_squares = (term.sum(-1, keepdim=True) for term in terms)
+    mean_code, mean_error = codes * (1 / x.shape[-1]), errors * (1 / x.shape[-1])
+    of_codes, of_errors = code_squares - codes * mean_code + 1, error_squares - errors * mean_error
+    of_both = products - codes * mean_error
+    stretch = ((of_both + of_errors) * (of_codes + of_both).clamp_min(1).reciprocal()).clamp(-MAX_STRETCH, MAX_STRETCH)
+    return mean_error - stretch * (mean_code + fmt.mid), stretch, of_errors - of_both * of_both * of_codes.reciprocal()
+
+
+def _fit_values(x: Tensor, zero: Tensor, step: Tensor, fmt: Format) -> tuple[Tensor, Tensor, Tensor]:
+    """Codes, zero and step, by the best of four grids near the one through each token's extremes. x is in its steps."""
+    grids = (0, 0), (INSET, 0), (0, INSET), (INSET, INSET)
+    codes = torch.stack([(x - low) * (1 + (low + high) / (fmt.top + 1)) for low, high in grids])
+    shifts, stretches, squares = _fit_line(x, codes.clamp_(0, fmt.top).round_(), fmt)
+    best = squares.argmin(0, keepdim=True)
+    code, shift, stretch = (y.take_along_dim(best, 0)[0] for y in (codes, shifts, stretches))
+    return code, _fp16((zero + step * shift).clamp(-FP16_MAX, FP16_MAX)), _fp16(step + step * stretch)
+
+
 def _encode_values(v: Tensor, fmt: Format) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Codes, zero and step, and the token with the smallest values: the likely attention sink."""
     y = rotate(v)
@@ -90,9 +131,12 @@ def _encode_values(v: Tensor, fmt: Format) -> tuple[Tensor, Tensor, Tensor, Tens
     peak = torch.maximum(high, -low).clamp_min(FP16_TINY)
     zero = torch.zeros_like(low) if fmt.floating else _fp16(low)
     step = _step(peak if fmt.floating else high - zero, fmt.top)
+    x = (y - zero) * step.reciprocal()
+    if not fmt.floating:
+        x, zero, step = _fit_values(x, zero, step, fmt)
     whole = (y * (1024 * peak.reciprocal())).int()
     energy = (whole * whole).sum(-1, keepdim=True, dtype=torch.int32).float() * peak * peak
-    return to_codes((y - zero) * step.reciprocal(), 0, fmt), zero, _poison(step, y), energy.argmin(-2, keepdim=True)
+    return to_codes(x, 0, fmt), zero, _poison(step, y), energy.argmin(-2, keepdim=True)
 
 
 def _gain(k: Tensor) -> Tensor:
@@ -103,7 +147,7 @@ def _gain(k: Tensor) -> Tensor:
     return _fp16((width * (OUTLIER * typical).reciprocal()).clamp(1, MAX_GAIN))
 
 
-def _encode_keys(k: Tensor, sink: Tensor, fmt: Format) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _encode_keys(k: Tensor, q: Tensor | None, sink: Tensor, fmt: Format) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Codes, zero, gain and step, on a grid that passes through the sink's key."""
     gain = _gain(k)
     shrink = gain.reciprocal()
@@ -120,12 +164,17 @@ def _encode_keys(k: Tensor, sink: Tensor, fmt: Format) -> tuple[Tensor, Tensor, 
         shift = rotate((zero - anchor) * shrink)
         # Rounding a large zero to fp16 moves the grid. Widen it where it would clip more than a step.
         step = torch.maximum(step, torch.maximum(_step(high - shift, fmt.mid), _step(shift - low, fmt.mid + 1)))
-    return to_codes((y - shift) * step.reciprocal(), fmt.mid, fmt), zero, gain, _poison(step, k)
+    x = (y - shift) * step.reciprocal()
+    if q is not None:
+        x = round_for_queries(x, step * rotate(gain * q.where(q.abs() < MAX_QUERY, 0)), fmt)
+    return to_codes(x, fmt.mid, fmt), zero, gain, _poison(step, k)
 
 
-def encode(k: Tensor, v: Tensor, record: Record) -> Tensor:
+def encode(k: Tensor, v: Tensor, record: Record, q: Tensor | None = None) -> Tensor:
+    """q is the page's sampled queries, [..., SAMPLES, head_dim]. Without them, each key gets its nearest codes."""
     value_codes, *value_scales, sink = _encode_values(v, record.values)
-    key_codes, *key_scales = _encode_keys(_transpose_channels(k, BLOCK), sink, record.keys)
+    placed = None if q is None else _transpose_channels(q, BLOCK)
+    key_codes, *key_scales = _encode_keys(_transpose_channels(k, BLOCK), placed, sink, record.keys)
     cells = [_pack(key_codes, record.keys), _pack(value_codes, record.values).transpose(-1, -2)]
     fields = cells + [scale.half() for scale in key_scales + value_scales]
     return torch.cat([field.flatten(-2).contiguous().view(torch.uint8) for field in fields], -1)

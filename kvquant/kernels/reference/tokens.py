@@ -2,35 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvquant.format.layout import PAGE, RING, Header
-from kvquant.kernels.calls import Schedule, Storage
+from kvquant.format.layout import PAGE, RING, SAMPLE_STRIDE, Header
+from kvquant.kernels.calls import Entry, Inputs, Storage
 from kvquant.kernels.reference import codec
 
 BATCH_ELEMENTS = 1 << 18  # keys widened at once: temporaries stay in cache and never grow with the context
 
 
-class Entry(NamedTuple):
-    """A sequence's first row of the plan; `layout.Column` describes the fields."""
-
-    slot: int
-    length: int
-    tokens: int
-    offset: int
-    row: int
-    first_page: int
-    paged: int
-    unit: int
-    table_row: int
-    reach: int  # from the plan's header
-
-
-def read_plan(plan: Tensor, rows: int) -> tuple[list[Entry], bool]:
+def read_plan(plan: Tensor, rows: float = math.inf) -> tuple[list[Entry], bool]:
     """The entry of each sequence that has all its tokens within `rows`, and whether the step appends."""
     header = plan[0].tolist()
     entries = (Entry._make([*row, header[Header.REACH]]) for row in plan[1 : header[Header.TASKS] + 1].tolist())
@@ -39,11 +24,6 @@ def read_plan(plan: Tensor, rows: int) -> tuple[list[Entry], bool]:
 
 def count_call(plan: Tensor, rows: int) -> None:
     plan[0, Header.CALLS] += plan[0, Header.TOKENS] <= rows
-
-
-def pages_of(storage: Storage, entry: Entry) -> Tensor:
-    """The sequence's part of the page table."""
-    return storage.table[entry.table_row : entry.table_row + entry.reach].view(-1)
 
 
 def _page_batches(storage: Storage, first: int, last: int) -> Iterator[tuple[int, int]]:
@@ -79,33 +59,62 @@ def read_recent(storage: Storage, slot: int, start: int, end: int) -> Tensor:
     return storage.recent[slot].index_select(2, ring_slots(start, end, storage.recent.device))
 
 
-def exact_tokens(storage: Storage, entry: Entry, k: Tensor, v: Tensor, start: int, end: int) -> tuple[Tensor, Tensor]:
-    """fp32 k and v [heads, tokens, head_dim] at positions [start, end), from the ring and the step's inputs."""
-    split = min(max(start, entry.length), end)
-    recent = read_recent(storage, entry.slot, start, split)
-    rows = slice(entry.row + split - entry.length, entry.row + end - entry.length)
-    keys, values = (torch.cat([recent[:, i], x[rows].transpose(0, 1)], 1).float() for i, x in enumerate((k, v)))
-    return keys, values
+def sample_slots(start: int, end: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """The positions in [start, end) whose query is sampled, and for each the half and the row of the ring."""
+    positions = torch.arange(start // SAMPLE_STRIDE, end // SAMPLE_STRIDE, device=device) * SAMPLE_STRIDE
+    return positions + (SAMPLE_STRIDE - 1), positions // PAGE % 2, RING + positions % PAGE // SAMPLE_STRIDE
 
 
-def write(k: Tensor, v: Tensor, storage: Storage, entry: Entry) -> None:
-    end = entry.length + entry.tokens
-    for first, last in _page_batches(storage, entry.length // PAGE, end // PAGE):
-        ids, kept = _page_ids(storage, pages_of(storage, entry), first, last)
+def _new_samples(inputs: Inputs, entry: Entry, positions: Tensor) -> Tensor:
+    """[heads, samples, head_dim]. Tokens without queries give zeros."""
+    _, heads, head_dim = inputs.k.shape
+    if inputs.q is None:
+        return inputs.k.new_zeros(heads, len(positions), head_dim)
+    grouped = inputs.q.unflatten(1, (heads, -1))
+    turn = positions % PAGE // SAMPLE_STRIDE % grouped.shape[2]
+    return grouped[entry.row + positions - entry.length, :, turn].transpose(0, 1)
+
+
+def _split(inputs: Inputs | None, entry: Entry, start: int, end: int) -> int:
+    """Positions before this one are read from the ring, and the others from the inputs."""
+    return end if inputs is None else min(max(start, entry.length), end)
+
+
+def exact_tokens(inputs: Inputs | None, storage: Storage, entry: Entry, start: int, end: int) -> tuple[Tensor, Tensor]:
+    """fp32 k and v [heads, tokens, head_dim] at positions [start, end)."""
+    split = _split(inputs, entry, start, end)
+    k, v = read_recent(storage, entry.slot, start, split).unbind(1)
+    if inputs is not None:
+        rows = slice(entry.row + split - entry.length, entry.row + end - entry.length)
+        k, v = torch.cat([k, inputs.k[rows].transpose(0, 1)], 1), torch.cat([v, inputs.v[rows].transpose(0, 1)], 1)
+    return k.float(), v.float()
+
+
+def _samples(inputs: Inputs | None, storage: Storage, entry: Entry, start: int, end: int) -> Tensor:
+    """The fp32 queries [heads, samples, head_dim] that are sampled at positions [start, end)."""
+    split, device = _split(inputs, entry, start, end), storage.recent.device
+    _, halves, rows = sample_slots(start, split, device)
+    q = storage.recent[entry.slot][:, halves, rows]
+    if inputs is not None:
+        q = torch.cat([q, _new_samples(inputs, entry, sample_slots(split, end, device)[0])], 1)
+    return q.float()
+
+
+def quantize_pages(inputs: Inputs | None, storage: Storage, entry: Entry) -> None:
+    """Write the pages that the step fills and the table keeps. Without inputs, the ring has the step's tokens too."""
+    for first, last in _page_batches(storage, entry.length // PAGE, (entry.length + entry.tokens) // PAGE):
+        ids, kept = _page_ids(storage, entry.pages_in(storage.table), first, last)
         if kept.any():
-            keys, values = (
-                x.unflatten(1, (-1, PAGE)) for x in exact_tokens(storage, entry, k, v, first * PAGE, last * PAGE)
-            )
-            storage.pages[ids[kept]] = codec.encode(keys, values, storage.record).transpose(0, 1)[kept]
+            span = inputs, storage, entry, first * PAGE, last * PAGE
+            q, k, v = (x.unflatten(1, (last - first, -1)) for x in (_samples(*span), *exact_tokens(*span)))
+            storage.pages[ids[kept]] = codec.encode(k, v, storage.record, q).transpose(0, 1)[kept]
+
+
+def keep_recent(inputs: Inputs, storage: Storage, entry: Entry) -> None:
+    end, ring = entry.length + entry.tokens, storage.recent[entry.slot]
     start = max(entry.length, end - RING)
     rows = slice(entry.row + start - entry.length, entry.row + entry.tokens)
-    newest = torch.stack([k[rows], v[rows]]).permute(2, 0, 1, 3)
-    storage.recent[entry.slot].index_copy_(2, ring_slots(start, end, k.device), newest)
-
-
-def store(k: Tensor, v: Tensor, storage: Storage, schedule: Schedule) -> None:
-    entries, append = read_plan(schedule.plan, len(k))
-    with torch.no_grad():
-        for entry in entries if append else ():
-            write(k, v, storage, entry)
-    count_call(schedule.plan, len(k))
+    newest = torch.stack([inputs.k[rows], inputs.v[rows]]).permute(2, 0, 1, 3)
+    ring.index_copy_(2, ring_slots(start, end, ring.device), newest)
+    positions, halves, slots = sample_slots(start, end, ring.device)
+    ring[:, halves, slots] = _new_samples(inputs, entry, positions)

@@ -2,54 +2,44 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 from kvquant.format import layout
-from kvquant.kernels.triton.settings import Settings
 
 PAGE = tl.constexpr(layout.PAGE)
 RING = tl.constexpr(layout.RING)
 BLOCK = tl.constexpr(layout.BLOCK)
+SAMPLES = tl.constexpr(layout.SAMPLES)
+SAMPLE_STRIDE = tl.constexpr(layout.SAMPLE_STRIDE)
 SHORT_STEP = tl.constexpr(layout.SHORT_STEP)
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-@dataclass(frozen=True, eq=False)
-class Spec:
-    """All that is fixed when a kernel compiles. Nothing here depends on a length."""
+class Spec(str):
+    """All that is fixed when one kernel compiles, and nothing else. None of it depends on a length.
+
+    Kernels read the attributes. Triton hashes the text, and writes it as JSON for its compile hooks.
+    """
 
     record: layout.Record
     kv_heads: int
     group: int  # query heads per KV head
-    task_tokens: int  # query tokens in the step's largest short task; 0 if it has none
-    chunked: bool  # whether the step has a sequence for the prefill kernel
-    merge_heads: int
-    settings: Settings
+    q_heads: int
+    partial_width: int
+    tile: Any  # the kernel's part of the settings
+    overlaps: bool  # whether it may start before the kernel ahead of it has ended
 
-    @property
-    def q_heads(self) -> int:
-        return self.kv_heads * self.group
 
-    @property
-    def partial_width(self) -> int:
-        return layout.partial_width(self.record.head_dim)
-
-    @property
-    def one_token(self) -> bool:
-        """Whether task i is row i of q."""
-        return self.task_tokens == 1 and not self.chunked
-
-    @property
-    def decode_tiles(self) -> int:
-        return -(-self.task_tokens * self.group // self.settings.decode_columns)
-
-    @property
-    def merge_tiles(self) -> int:
-        return -(-self.q_heads // self.merge_heads)
+@cache
+def spec_for(record: layout.Record, kv_heads: int, group: int = 0, tile: Any = None, overlaps: bool = False) -> Spec:
+    spec = Spec(f"{record.name} {record.head_dim} {kv_heads} {group} {tile} {overlaps}")
+    spec.record, spec.kv_heads, spec.group, spec.tile, spec.overlaps = record, kv_heads, group, tile, overlaps
+    spec.q_heads, spec.partial_width = kv_heads * group, layout.partial_width(record.head_dim)
+    return spec
 
 
 class Strided(NamedTuple):
@@ -87,3 +77,11 @@ class Call(NamedTuple):
 class Outputs(NamedTuple):
     out_ptr: Any
     lse_ptr: Any
+
+
+class Partials(NamedTuple):
+    """The splits' results. Worker w leaves those of task t in part w + t, which no other pair shares."""
+
+    ptr: Any
+    workers: Any
+    task_tokens: Any  # rows in a part

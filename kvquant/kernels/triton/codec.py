@@ -14,10 +14,25 @@ from kvquant.kernels.triton.arguments import BLOCK, PAGE
 
 
 @triton.jit
-def key_channels(RECORD: tl.constexpr) -> tl.tensor:
-    """The channel at each place of a stored key. Each block mixes channels from all rotary frequencies."""
-    place = tl.arange(0, RECORD.width)
-    return place % BLOCK * (RECORD.head_dim // BLOCK) + place // BLOCK
+def load_order(RECORD: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The channels [1, width] in rising order, padded for `to_places`, and which of them are real."""
+    BLOCKS: tl.constexpr = RECORD.head_dim // BLOCK
+    PADDED: tl.constexpr = RECORD.width // BLOCK
+    index = tl.arange(0, RECORD.width)[None, :]
+    return index if BLOCKS == PADDED else index // PADDED * BLOCKS + index % PADDED, index % PADDED < BLOCKS
+
+
+@triton.jit
+def to_places(x: tl.tensor) -> tl.tensor:
+    """[rows, channels] in `load_order` to fp32 by place, where each block mixes all rotary frequencies."""
+    blocks = tl.reshape(x, (x.shape[0], BLOCK, x.shape[1] // BLOCK))
+    return tl.reshape(tl.permute(blocks, (0, 2, 1)), x.shape).to(tl.float32)
+
+
+@triton.jit
+def to_channels(x: tl.tensor) -> tl.tensor:
+    """The way back."""
+    return tl.reshape(tl.permute(tl.reshape(x, (x.shape[0], x.shape[1] // BLOCK, BLOCK)), (0, 2, 1)), x.shape)
 
 
 @triton.jit

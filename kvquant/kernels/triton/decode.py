@@ -14,27 +14,37 @@ import triton.language as tl
 
 from kvquant.format import layout
 from kvquant.kernels.calls import Options
-from kvquant.kernels.triton.arguments import PAGE, Call, Pointers, Strided
+from kvquant.kernels.triton.arguments import PAGE, Call, Partials, Pointers, Strided
 from kvquant.kernels.triton.codec import (
     code_scale,
-    key_channels,
     load_value_codes,
     load_value_scales,
     rotate,
 )
 from kvquant.kernels.triton.folding import page_scores, stack_queries
-from kvquant.kernels.triton.numerics import nan_unless, power_of_two
+from kvquant.kernels.triton.numerics import FP32_MAX, all_within, nan_unless, power_of_two
+from kvquant.kernels.triton.overlap import let_next_start, wait_for_previous
 from kvquant.kernels.triton.softmax import (
     Queries,
     Softmax,
     apply_options,
     attend_exact,
     empty_softmax,
-    load_queries,
+    load_placed_queries,
     queries_of,
     weigh,
 )
-from kvquant.kernels.triton.tasks import SHARE, TASKS, Task, find_task, load_page_id, load_task, position_of, record_ptr
+from kvquant.kernels.triton.tasks import (
+    TASKS,
+    Task,
+    find_task,
+    load_page_id,
+    load_share,
+    load_task,
+    partial_ptr,
+    position_of,
+    record_ptr,
+)
 
 UNIT_TOKENS = tl.constexpr(layout.UNIT_TOKENS)
 
@@ -58,15 +68,20 @@ def _attend_pages(
 ) -> Softmax:
     """The task's pages [first, last), with acc as [channels, queries]."""
     RECORD: tl.constexpr = SPEC.record
-    COLUMNS: tl.constexpr = SPEC.settings.decode_columns
-    q = stack_queries(load_queries(call, queries, key_channels(RECORD), RECORD.head_dim))
+    COLUMNS: tl.constexpr = SPEC.tile.columns
+    ahead = load_page_id(call, task, first, True)
+    q = load_placed_queries(call, queries, RECORD)
+    if SPEC.tile.prefetch:
+        first_ptr, _valid = record_ptr(call, ahead, head, SPEC)
+        lines = first_ptr + tl.minimum(tl.arange(0, RECORD.width) * 128, RECORD.size - 1)
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)
+    q = stack_queries(q)
 
     peak, _, acc = empty_softmax(COLUMNS, RECORD.width, 0)
     total, zero_total = tl.zeros((8, COLUMNS), tl.float32), tl.zeros((8, COLUMNS), tl.float32)
     acc_unit = tl.zeros((COLUMNS,), tl.float32)
     sound = True
-    ahead = load_page_id(call, task, first, True)
-    for index in tl.range(first, last, num_stages=SPEC.settings.decode_stages):
+    for index in tl.range(first, last, num_stages=SPEC.tile.stages):
         # The page id is read one iteration early. Read in place, it would use up a pipeline stage.
         ptr, valid = record_ptr(call, ahead, head, SPEC)
         ahead = load_page_id(call, task, index + 1, index + 1 < last)
@@ -94,14 +109,6 @@ def _attend_pages(
 
 
 @triton.jit
-def partial_ptr(
-    scratch_ptr: tl.tensor, part: tl.tensor, token: tl.tensor, head: tl.tensor, SPEC: tl.constexpr
-) -> tl.tensor:
-    """Worker w leaves its result for task t in part w + t, which no other pair shares."""
-    return scratch_ptr + ((part.to(tl.int64) * SPEC.task_tokens + token) * SPEC.q_heads + head) * SPEC.partial_width
-
-
-@triton.jit
 def _attend_units(
     call: Call,
     options: Options,
@@ -109,14 +116,14 @@ def _attend_units(
     first: tl.tensor,
     last: tl.tensor,
     part: tl.tensor,
-    scratch_ptr: tl.tensor,
+    partials: Partials,
     SPEC: tl.constexpr,
 ) -> None:
     """Attend to the task's units [first, last): its pages, then its exact tokens."""
-    COLUMNS: tl.constexpr = SPEC.settings.decode_columns
+    COLUMNS: tl.constexpr = SPEC.tile.columns
     HEAD_DIM: tl.constexpr = SPEC.record.head_dim
-    head, tile = tl.program_id(0) // SPEC.decode_tiles, tl.program_id(0) % SPEC.decode_tiles
-    tokens = tl.minimum(task.count - task.offset, SPEC.task_tokens)
+    head, tile = tl.program_id(0), tl.program_id(1)
+    tokens = tl.minimum(task.count - task.offset, partials.task_tokens)
     if tile * COLUMNS < tokens * SPEC.group:
         queries = queries_of(task, head, tile * COLUMNS + tl.arange(0, COLUMNS), tokens, SPEC.group)
         pages = task.paged - task.first_page
@@ -129,14 +136,15 @@ def _attend_units(
             end = tl.minimum(task.paged * PAGE + (last - pages) * UNIT_TOKENS, position_of(task, tokens - 1) + 1)
             state = attend_exact(state, call, options, task, head, queries, start, end, UNIT_TOKENS, 0, SPEC)
 
-        ptr = partial_ptr(scratch_ptr, part, queries.row - task.row, queries.head, SPEC)
+        ptr = partial_ptr(partials, part, queries.row - task.row, queries.head, SPEC)
         channel = tl.arange(0, SPEC.record.width)[:, None]
         tl.store(ptr[None, :] + channel, state.acc, mask=queries.live[None, :] & (channel < HEAD_DIM))
         tl.store(ptr + HEAD_DIM, state.peak, mask=queries.live)
-        tl.store(ptr + HEAD_DIM + 1, state.total, mask=queries.live)
+        # A merging program may see only some channels, but a non-finite one must make the whole row NaN.
+        tl.store(ptr + HEAD_DIM + 1, nan_unless(all_within(state.acc, FP32_MAX, 0), state.total), mask=queries.live)
 
 
-@triton.jit(do_not_specialize=["rows", "num_pages", "table_width"])
+@triton.jit(do_not_specialize=["rows", "num_pages", "table_width", "task_tokens"])
 def decode(
     q: Strided,
     k: Strided,
@@ -147,12 +155,15 @@ def decode(
     rows: tl.tensor,
     num_pages: tl.tensor,
     table_width: tl.tensor,
+    task_tokens: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
-    """Grid: (KV heads * column tiles, workers)."""
+    """Grid: (KV heads, column tiles, workers)."""
     call = Call(q, k, v, layer, rows, num_pages, table_width)
-    worker = tl.program_id(1)
-    share, tasks = tl.load(layer.plan_ptr + SHARE), tl.load(layer.plan_ptr + TASKS)
+    worker, partials = tl.program_id(2), Partials(scratch_ptr, tl.num_programs(2), task_tokens)
+    wait_for_previous(SPEC)
+    let_next_start(SPEC)
+    share, tasks = load_share(layer.plan_ptr, partials.workers), tl.load(layer.plan_ptr + TASKS)
     unit, end = worker * share, (worker + 1) * share
     index = find_task(layer.plan_ptr, unit, None, None)
     while (index < tasks) & (unit < end):
@@ -160,8 +171,6 @@ def decode(
         last = tl.minimum(end, task.end_unit)
         if unit < last:
             first_unit = task.first_unit
-            _attend_units(
-                call, attention, task, unit - first_unit, last - first_unit, worker + index, scratch_ptr, SPEC
-            )
+            _attend_units(call, attention, task, unit - first_unit, last - first_unit, worker + index, partials, SPEC)
             unit = last
         index += 1

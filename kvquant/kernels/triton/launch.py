@@ -1,151 +1,139 @@
-"""The Triton back end: at most one decode launch, one prefill launch and one finishing launch a step."""
+"""The Triton back end's functions, which `calls.Backend` describes. A decode step is two launches."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from functools import cache, lru_cache
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kvquant.format import cards
-from kvquant.format.layout import PAGE, Record, partial_rows
-from kvquant.kernels.calls import Options, Schedule, Storage
-from kvquant.kernels.triton import interpreter, settings
-from kvquant.kernels.triton.arguments import INTERPRETED, Outputs, Pointers, Spec, Strided
+from kvquant.format.layout import PAGE, Record, partial_rows, partial_width
+from kvquant.kernels.calls import Inputs, Options, Results, Schedule, Storage
+from kvquant.kernels.settings import NARROW, LayerKind
+from kvquant.kernels.triton import compiled, devices, interpreter, tuned
+from kvquant.kernels.triton import widen as widening
+from kvquant.kernels.triton import write as writing
+from kvquant.kernels.triton.arguments import INTERPRETED, Outputs, Pointers, Strided, spec_for
 from kvquant.kernels.triton.decode import decode
-from kvquant.kernels.triton.finish import finish
+from kvquant.kernels.triton.merge import merge
 from kvquant.kernels.triton.prefill import prefill
 
-_NO_OPTIONS = Options(1.0, None, None, None, None)
-_NO_OUTPUTS = Outputs(None, None)
+OVERLAPPING_ARCH = 90
+LAYERS_PER_LAUNCH = 128  # their addresses are the kernel's arguments, which may take 4 KiB
+# Fusing multiplies into adds would make the stored scales depend on the compiler's choices.
+_UNFUSED = {"enable_fp_fusion": False}
+_STAY = nullcontext()
 
 if INTERPRETED:
     interpreter.repair()
 
+_resident = cache(cards.resident_programs)
 
-@cache
+
 def card_of(device: torch.device) -> cards.Card:
-    if device.type != "cuda":
-        return cards.INTERPRETER
-    properties = torch.cuda.get_device_properties(device)
-    return cards.Card(properties.multi_processor_count, properties.shared_memory_per_multiprocessor)
+    return devices.card_of(device)
 
 
-@cache
-def spec_for(
-    record: Record,
-    kv_heads: int,
-    group: int,
-    task_tokens: int,
-    chunked: bool,
-    merge_heads: int,
-    element_bytes: int,
-    card: cards.Card,
-) -> Spec:
-    chosen = settings.launch_settings(record, task_tokens * group, element_bytes, card)
-    return Spec(record, kv_heads, group, task_tokens, chunked, merge_heads, chosen)
+def _on(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current device, not on its arguments'."""
+    return torch.cuda.device(device) if device.type == "cuda" and device.index != torch.cuda.current_device() else _STAY
 
 
-def _signature(call: tuple[Strided, Strided, Strided, Pointers], options: Options, outputs: Outputs) -> Hashable:
-    """All that Triton specializes these arguments on. Outputs and scratch are always aligned."""
-    q, k, v, layer = call
-    tensors = [q.ptr, k.ptr, v.ptr, *layer]
+def _call(
+    q: Tensor, k: Tensor, v: Tensor, storage: Storage, plan: Tensor
+) -> tuple[Strided, Strided, Strided, Pointers]:
+    return Strided(q, *q.stride()), Strided(k, *k.stride()), Strided(v, *v.stride()), Pointers(plan, *storage[:3])
+
+
+def _signature(q: Strided, k: Strided, v: Strided, layer: Pointers) -> tuple[Hashable, ...]:
+    """Outputs and scratch are always aligned."""
+    alignments = [x.data_ptr() & 15 for x in (q.ptr, k.ptr, v.ptr, *layer)]
+    return q.ptr.device, q.ptr.dtype, q[1:], k[1:], v[1:], *alignments
+
+
+def _signature_of_options(options: Options, lse: Tensor | None) -> tuple[Hashable, ...]:
     per_head = [x if x is None else (x.dtype, x.data_ptr() & 15) for x in options[3:]]
-    return (
-        *(q.ptr.device, q.ptr.dtype, q[1:], k[1:], v[1:], *[x.data_ptr() & 15 for x in tensors]),
-        *(options.softcap is None, options.window, *per_head, outputs.out_ptr is None, outputs.lse_ptr is None),
-    )
+    return options.softcap is None, options.window, *per_head, lse is None
 
 
-def _compile_options(kernel: Any, chosen: settings.Settings) -> dict[str, Any]:
-    if kernel is decode:
-        return {"num_warps": 1, "num_stages": 1, "enable_fp_fusion": True}  # its page loop sets its own stages
-    if kernel is prefill:
-        return {"num_warps": chosen.prefill_warps, "num_stages": chosen.prefill_stages, "enable_fp_fusion": True}
-    # Fusing multiplies into adds would make the stored bytes depend on the compiler's choices.
-    return {"num_warps": chosen.finish_warps, "num_stages": 1, "enable_fp_fusion": False}
+def _write_warps(record: Record) -> int:
+    return 8 if record.width > 128 else 4
 
 
-def _launch(kernel: Any, known: dict[Any, Any], spec: Spec, grid: tuple[int, int, int], *args: Any) -> None:
-    """A repeated launch goes straight to the compiled kernel: Triton's own lookup costs more than the launch."""
-    compiled = known.get(kernel.fn)
-    if compiled is None:
-        known[kernel.fn] = kernel[grid](*args, spec, **_compile_options(kernel, spec.settings))
-    else:
-        compiled[grid](*args, spec)
-
-
-@lru_cache(maxsize=256)
-def known_kernels(spec: Spec, signature: Hashable) -> dict[Any, Any]:
-    return {}
-
-
-def _run(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    storage: Storage,
-    schedule: Schedule,
-    options: Options,
-    outputs: Outputs,
-    scratch: Tensor | None,
-) -> None:
-    pages, recent, table, record = storage
-    device = pages.device
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):  # Triton launches on the current device, not on its arguments'
-            return _run(q, k, v, storage, schedule, options, outputs, scratch)
-    rows, q_heads, _ = q.shape
+def attend(inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, results: Results) -> None:
+    (q, k, v), (pages, _, table, record), (out, lse, scratch) = inputs, storage, results
+    assert q is not None
+    rows, q_heads, head_dim = q.shape
     if rows == 0:
-        return None
-    plan, workers, task_tokens, chunked, _ = schedule
+        return
     num_pages, kv_heads, _ = pages.shape
     slots, table_width = table.shape
-    one_token = task_tokens == 1 and not chunked
-    tasks = min(rows, slots if one_token else plan.shape[0] - 2)
-    card = card_of(device)
-    merge_heads = settings.merge_heads(tasks * task_tokens * q_heads, card)
-    spec = spec_for(record, kv_heads, q_heads // kv_heads, task_tokens, chunked, merge_heads, q.element_size(), card)
+    card, group = devices.card_of(pages.device), q_heads // kv_heads
+    settings = schedule.settings or tuned.settings_for(LayerKind(record, kv_heads, group, q.element_size()), card)
+    tasks, task_tokens = max(1, schedule.most_tasks(rows, slots)), max(1, schedule.task_tokens)
+    floats = partial_rows(schedule.workers, tasks, task_tokens) * q_heads * partial_width(head_dim)
+    if scratch is None or scratch.numel() < floats:
+        scratch = torch.empty(floats, dtype=torch.float32, device=pages.device)
 
-    call = (
-        Strided(q, *q.stride()),
-        Strided(k, *k.stride()),
-        Strided(v, *v.stride()),
-        Pointers(plan, pages, recent, table),
-    )
-    known = known_kernels(spec, _signature(call, options, outputs))
-    bounds, attending = (rows, num_pages, table_width), outputs.out_ptr is not None
-    partials, mergers = None, 0
-    if attending and task_tokens:
-        floats = partial_rows(workers, tasks, task_tokens) * q_heads * spec.partial_width
-        fits = scratch is not None and scratch.numel() >= floats
-        partials = scratch if fits else torch.empty(floats, dtype=torch.float32, device=device)
-        mergers = tasks * task_tokens * spec.merge_tiles
-        _launch(decode, known, spec, (kv_heads * spec.decode_tiles, workers, 1), *call, options, partials, *bounds)
-    if attending and chunked:
-        tiles = rows * spec.group // spec.settings.prefill_columns + tasks
-        _launch(prefill, known, spec, (tiles, kv_heads, 1), *call, options, outputs, *bounds)
-    writers = kv_heads * (tasks if one_token else rows // PAGE + tasks)
-    _launch(finish, known, spec, (writers + mergers, 1, 1), *call, options, outputs, partials, *bounds, writers)
-    return None
+    call, outputs = _call(q, k, v, storage, schedule.plan), Outputs(out, lse)
+    known = compiled.known_for(_signature(*call) + _signature_of_options(options, lse))
+    overlaps = card.arch >= OVERLAPPING_ARCH
+    with _on(pages.device):
+        split = settings.narrow if task_tokens * group <= NARROW else settings.wide
+        args: tuple[Any, ...] = *call, options, scratch, rows, num_pages, table_width, task_tokens
+        kernel = compiled.find(decode, known, spec_for(record, kv_heads, group, split, overlaps), args, 1)
+        tiles = -(-task_tokens * group // split.columns)
+        resident = min(split.resident, _resident(kernel.registers, kernel.shared_bytes, card))
+        workers = max(1, min(schedule.workers, card.processors * resident // (kv_heads * tiles)))
+        compiled.run(kernel, (kv_heads, tiles, workers), *args)
 
+        join = settings.few if workers > settings.many.parts * tasks else settings.many
+        args = *call, options, outputs, scratch, rows, workers, task_tokens
+        kernel = compiled.find(merge, known, spec_for(record, kv_heads, group, join, overlaps), args, join.warps)
+        compiled.run(kernel, (tasks * task_tokens, -(-q_heads // join.heads), -(-head_dim // join.channels)), *args)
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    storage: Storage,
-    schedule: Schedule,
-    options: Options,
-    out: Tensor,
-    lse: Tensor | None,
-    scratch: Tensor | None,
-) -> None:
-    """Attend into contiguous `out` and `lse`, then store k and v."""
-    _run(q, k, v, storage, schedule, options, Outputs(out, lse), scratch)
+        if schedule.chunked:
+            tile, args = settings.prefill, (*call, options, outputs, rows, num_pages, table_width)
+            spec = spec_for(record, kv_heads, group, tile)
+            kernel = compiled.find(prefill, known, spec, args, tile.warps, num_stages=tile.stages)
+            compiled.run(kernel, (rows * group // tile.columns + tasks, kv_heads, 1), *args)
 
 
-def store(k: Tensor, v: Tensor, storage: Storage, schedule: Schedule) -> None:
-    _run(k, k, v, storage, schedule, _NO_OPTIONS, _NO_OUTPUTS, None)
+def write(inputs: Inputs, storage: Storage, schedule: Schedule, counts: bool) -> None:
+    (q, k, v), (pages, _, table, record) = inputs, storage
+    rows, kv_heads, _ = k.shape
+    if rows == 0:
+        return
+    call = _call(k if q is None else q, k, v, storage, schedule.plan)
+    args = *call, rows, len(pages), table.shape[1], 0 if q is None else q.shape[1] // kv_heads, int(counts)
+    with _on(pages.device):
+        known, spec = compiled.known_for(_signature(*call)), spec_for(record, kv_heads)
+        kernel = compiled.find(writing.write, known, spec, args, _write_warps(record), **_UNFUSED)
+        compiled.run(kernel, (rows // PAGE + max(1, schedule.most_tasks(rows, len(table))), kv_heads, 1), *args)
+
+
+def write_pages(storages: Sequence[Storage], schedule: Schedule) -> None:
+    for start in range(0, len(storages), LAYERS_PER_LAUNCH):
+        pages, recent, (table, *_), (record, *_) = zip(*storages[start : start + LAYERS_PER_LAUNCH], strict=True)
+        device, (num_pages, kv_heads, _) = table.device, pages[0].shape
+        args = pages, recent, schedule.plan, table, num_pages, table.shape[1]
+        alignments = bytes(x.data_ptr() & 15 for x in (*pages, *recent, schedule.plan, table))
+        turns = min(len(table), -(-4 * devices.card_of(device).processors // (kv_heads * len(pages))))
+        with _on(device):
+            known, spec = compiled.known_for((device, recent[0].dtype, alignments)), spec_for(record, kv_heads)
+            kernel = compiled.find(writing.write_pages, known, spec, args, _write_warps(record), **_UNFUSED)
+            compiled.run(kernel, (kv_heads, len(pages), turns), *args)
+
+
+def widen(storage: Storage, pages: Tensor, first: int, out: Tensor) -> None:
+    _, kv_heads, tokens, head_dim = out.shape
+    args = storage.pages, pages, out, first, len(pages), len(storage.pages), out.stride(1) // head_dim
+    with _on(out.device):
+        known = compiled.known_for((out.device, out.dtype, storage.pages.data_ptr() & 15))
+        spec = spec_for(storage.record, kv_heads)
+        kernel = compiled.find(widening.widen, known, spec, args, widening.WARPS.value)
+        compiled.run(kernel, (tokens // PAGE, kv_heads, 1), *args)

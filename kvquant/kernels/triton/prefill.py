@@ -13,7 +13,6 @@ from kvquant.kernels.calls import Options
 from kvquant.kernels.triton.arguments import PAGE, SHORT_STEP, Call, Outputs, Pointers, Strided
 from kvquant.kernels.triton.codec import (
     code_scale,
-    key_channels,
     load_key_codes,
     load_key_scales,
     load_value_codes,
@@ -30,7 +29,7 @@ from kvquant.kernels.triton.softmax import (
     apply_options,
     attend_exact,
     empty_softmax,
-    load_queries,
+    load_placed_queries,
     normalize_queries,
     queries_of,
     store_outputs,
@@ -57,17 +56,17 @@ def _page_scores(
 ) -> tl.tensor:
     """[queries, tokens]. The zeros stay out of the fp16 keys, where an offset of hundreds would drown them."""
     RECORD: tl.constexpr = SPEC.record
-    zero, gain, step = load_key_scales(ptr, SPEC.settings.prefill_warps, RECORD)
+    zero, gain, step = load_key_scales(ptr, SPEC.tile.warps, RECORD)
     step_unit, step = _normalized(step)
     gain_unit, gain = _normalized(gain)
     code = _whole_codes(load_key_codes(ptr, RECORD), code_scale(False, RECORD)[:, None]) - RECORD.keys.mid
-    # Real queries are large in a few channels. One fp16 key would miss a sink's score by several times the limit.
     k, k_low = split_fp16(rotate_fast(code * step[None, :], matrix) * gain.to(tl.float32)[None, :])
 
     zeros = tl.broadcast_to(zero[:, None], (RECORD.width, 16))
-    offset, score = tl.dot(q, zeros), tl.dot(q, tl.trans(k), tl.dot(q, tl.trans(k_low)))
-    if FP32:
-        offset, score = tl.dot(q_low, zeros, offset), tl.dot(q_low, tl.trans(k), score)
+    offset, score = tl.dot(q, zeros), tl.dot(q, tl.trans(k))
+    if FP32:  # a 16-bit model's own keys are rounded at least as much as k
+        offset = tl.dot(q_low, zeros, offset)
+        score = tl.dot(q_low, tl.trans(k), tl.dot(q, tl.trans(k_low), score))
     return tl.fma(score, step_unit * gain_unit, tl.max(offset, 1)[:, None])
 
 
@@ -87,16 +86,16 @@ def _attend_pages(
     call: Call, options: Options, task: Task, head: tl.tensor, queries: Queries, SPEC: tl.constexpr
 ) -> Softmax:
     RECORD: tl.constexpr = SPEC.record
-    q_unit, q, q_low = normalize_queries(load_queries(call, queries, key_channels(RECORD), RECORD.head_dim))
+    q_unit, q, q_low = normalize_queries(load_placed_queries(call, queries, RECORD))
     matrix = rotation_matrix()
     first = task.first_page
     if options.window is not None:
         first = tl.maximum(first, (tl.min(queries.position) - options.window + 1) // PAGE)
 
-    state = empty_softmax(SPEC.settings.prefill_columns, RECORD.width, 1)
+    state = empty_softmax(SPEC.tile.columns, RECORD.width, 1)
     sound = True
     ahead = load_page_id(call, task, first, first < task.paged)
-    for index in tl.range(first, task.paged, num_stages=SPEC.settings.prefill_stages):
+    for index in tl.range(first, task.paged, num_stages=SPEC.tile.stages):
         ptr, valid = record_ptr(call, ahead, head, SPEC)
         ahead = load_page_id(call, task, index + 1, index + 1 < task.paged)
         sound &= valid
@@ -122,15 +121,14 @@ def prefill(
 ) -> None:
     """Grid: (query tiles, KV heads). The last tiles see the most tokens, so they go first."""
     call = Call(q, k, v, layer, rows, num_pages, table_width)
-    COLUMNS: tl.constexpr = SPEC.settings.prefill_columns
+    COLUMNS: tl.constexpr = SPEC.tile.columns
     program, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
     task, tile = find_tile(layer.plan_ptr, program, rows, SPEC.group, COLUMNS)
     if (task.count > SHORT_STEP) & (tile * COLUMNS < task.count * SPEC.group):
         queries = queries_of(task, head, tile * COLUMNS + tl.arange(0, COLUMNS), task.count, SPEC.group)
-        state = empty_softmax(COLUMNS, SPEC.record.width, 1)
-        if task.first_page < task.paged:
-            state = _attend_pages(call, attention, task, head, queries, SPEC)
+        # A condition around this loop would make ptxas wait for each warp-group product before it starts the next.
+        state = _attend_pages(call, attention, task, head, queries, SPEC)
         end = tl.max(tl.where(queries.live, queries.position + 1, 0))
-        TILE: tl.constexpr = SPEC.settings.prefill_tokens
+        TILE: tl.constexpr = SPEC.tile.tokens
         state = attend_exact(state, call, attention, task, head, queries, task.paged * PAGE, end, TILE, 1, SPEC)
-        store_outputs(outputs, state, queries, attention, SPEC)
+        store_outputs(outputs, state, queries, tl.arange(0, SPEC.record.width), attention, SPEC)

@@ -13,8 +13,10 @@ import triton.language as tl
 
 from kvquant.kernels.calls import Options
 from kvquant.kernels.triton.arguments import Call, Outputs
+from kvquant.kernels.triton.codec import load_order, to_places
 from kvquant.kernels.triton.numerics import FP32_MAX, all_within, nan_unless, narrow, power_of_two, product, split_fp16
-from kvquant.kernels.triton.tasks import Task, element_ptr, load_exact, position_of
+from kvquant.kernels.triton.recent import load_exact
+from kvquant.kernels.triton.tasks import Task, element_ptr, position_of
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 BOOST = tl.constexpr(14)  # weights carry a factor of 2^14, so that those far below a sink survive fp16
@@ -44,17 +46,22 @@ def queries_of(task: Task, kv_head: tl.tensor, pair: tl.tensor, tokens: tl.tenso
 
 
 @triton.jit
-def load_queries(call: Call, queries: Queries, channel: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tensor:
-    """[queries, channels] in the model's dtype."""
-    mask = queries.live[:, None] & (tl.arange(0, channel.shape[0])[None, :] < HEAD_DIM)
-    ptr = element_ptr(call.q, queries.row[:, None], queries.head[:, None], channel[None, :])
-    return tl.load(ptr, mask=mask, other=0.0)
+def load_queries(call: Call, queries: Queries, channel: tl.tensor, real: tl.tensor) -> tl.tensor:
+    """[queries, channels] in the model's dtype. `channel` and `real` are rows."""
+    ptr = element_ptr(call.q, queries.row[:, None], queries.head[:, None], channel)
+    return tl.load(ptr, mask=queries.live[:, None] & real, other=0.0)
+
+
+@triton.jit
+def load_placed_queries(call: Call, queries: Queries, RECORD: tl.constexpr) -> tl.tensor:
+    """fp32 [queries, places]."""
+    channel, real = load_order(RECORD)
+    return to_places(load_queries(call, queries, channel, real))
 
 
 @triton.jit
 def normalize_queries(q: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """q as unit * (high + low), with fp16 parts below 8. `low` matters only for fp32 models."""
-    q = q.to(tl.float32)
     unit, inverse = power_of_two(tl.max(tl.abs(q), 1) * 0.25)
     high, low = split_fp16(q * inverse[:, None])
     return unit, high, low
@@ -128,7 +135,7 @@ def attend_exact(
 ) -> Softmax:
     """Add the unquantized tokens at positions [start, end), causally."""
     channel = tl.arange(0, SPEC.record.width)
-    q = load_queries(call, queries, channel, SPEC.record.head_dim)
+    q = load_queries(call, queries, channel[None, :], channel[None, :] < SPEC.record.head_dim)
     if options.window is not None:
         start = tl.maximum(start, tl.min(queries.position) - options.window + 1)
     for first in range(start, end, TILE):
@@ -146,7 +153,9 @@ def attend_exact(
 
 
 @triton.jit
-def store_outputs(outputs: Outputs, state: Softmax, queries: Queries, options: Options, SPEC: tl.constexpr) -> None:
+def store_outputs(
+    outputs: Outputs, state: Softmax, queries: Queries, channel: tl.tensor, options: Options, SPEC: tl.constexpr
+) -> None:
     """Add the sinks, normalize acc [queries, channels] and store it. Any non-finite number makes its row NaN."""
     peak, total, acc = state
     if options.sinks is not None:
@@ -159,9 +168,9 @@ def store_outputs(outputs: Outputs, state: Softmax, queries: Queries, options: O
     divisor = tl.where(total == 0, 1.0, total)  # a query that saw nothing
     out = acc * (1 / divisor)[:, None]
 
-    index, channel = queries.row.to(tl.int64) * SPEC.q_heads + queries.head, tl.arange(0, acc.shape[1])[None, :]
-    mask = queries.live[:, None] & (channel < SPEC.record.head_dim)
-    ptr = outputs.out_ptr + index[:, None] * SPEC.record.head_dim + channel
+    index = queries.row.to(tl.int64) * SPEC.q_heads + queries.head
+    mask = queries.live[:, None] & (channel < SPEC.record.head_dim)[None, :]
+    ptr = outputs.out_ptr + index[:, None] * SPEC.record.head_dim + channel[None, :]
     tl.store(ptr, narrow(out, outputs.out_ptr.dtype.element_ty), mask=mask)
     if outputs.lse_ptr is not None:
         lse = tl.where(total == 0, float("-inf"), peak * options.scale + (tl.log2(divisor) - BOOST) / LOG2_E)

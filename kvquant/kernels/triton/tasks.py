@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 
 from kvquant.format.layout import PLAN_WIDTH, Column, Header
-from kvquant.kernels.triton.arguments import RING, Call, Strided
+from kvquant.kernels.triton.arguments import Call, Partials, Strided
 
 WIDTH = tl.constexpr(PLAN_WIDTH)
-TASKS, TOKENS, SHARE, APPEND, REACH, CALLS, _ = (tl.constexpr(int(column)) for column in Header)
+TASKS, TOKENS, UNITS, APPEND, REACH, CALLS, _ = (tl.constexpr(int(column)) for column in Header)
 SLOT, LENGTH, COUNT, OFFSET, ROW, FIRST_PAGE, PAGED, UNIT, TABLE_ROW = (tl.constexpr(int(column)) for column in Column)
 
 
@@ -102,39 +102,6 @@ def element_ptr(x: Strided, row: tl.tensor, head: tl.tensor, channel: tl.tensor)
 
 
 @triton.jit
-def ring_ptr(
-    call: Call, task: Task, head: tl.tensor, position: tl.tensor, VALUES: tl.constexpr, SPEC: tl.constexpr
-) -> tl.tensor:
-    ring = (task.slot.to(tl.int64) * SPEC.kv_heads + head) * 2 + VALUES
-    return call.layer.recent_ptr + (ring * RING + (position & (RING - 1))) * SPEC.record.head_dim
-
-
-@triton.jit
-def input_ptr(
-    call: Call, task: Task, head: tl.tensor, position: tl.tensor, channel: tl.tensor, VALUES: tl.constexpr
-) -> tl.tensor:
-    row = task.row - task.offset + position - task.length
-    return element_ptr(call.v if VALUES else call.k, row, head, channel)
-
-
-@triton.jit
-def load_exact(
-    call: Call,
-    task: Task,
-    head: tl.tensor,
-    position: tl.tensor,
-    channel: tl.tensor,
-    mask: tl.tensor,
-    VALUES: tl.constexpr,
-    SPEC: tl.constexpr,
-) -> tl.tensor:
-    """Unquantized keys or values: from the ring before the step's first position, from its inputs after."""
-    recent = ring_ptr(call, task, head, position, VALUES, SPEC) + channel
-    fresh = input_ptr(call, task, head, position, channel, VALUES)
-    return tl.load(tl.where(position < task.length, recent, fresh), mask=mask, other=0.0)
-
-
-@triton.jit
 def load_page_id(call: Call, task: Task, index: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """The table's entry, or -1 past its end."""
     ptr = call.layer.table_ptr + task.table_row.to(tl.int64) * call.table_width + index
@@ -147,3 +114,25 @@ def record_ptr(call: Call, page: tl.tensor, head: tl.tensor, SPEC: tl.constexpr)
     valid = page.to(tl.uint32) < call.num_pages.to(tl.uint32)
     record = tl.where(valid, page, 0).to(tl.int64) * SPEC.kv_heads + head
     return call.layer.pages_ptr + record * SPEC.record.size, valid
+
+
+@triton.jit
+def load_share(plan_ptr: tl.tensor, workers: tl.tensor) -> tl.tensor:
+    """Units of decode work for each worker."""
+    return tl.maximum(tl.cdiv(tl.load(plan_ptr + UNITS), workers), 1)
+
+
+@triton.jit
+def partial_ptr(
+    partials: Partials, part: tl.tensor, token: tl.tensor, head: tl.tensor, SPEC: tl.constexpr
+) -> tl.tensor:
+    row = part.to(tl.int64) * partials.task_tokens + token
+    return partials.ptr + (row * SPEC.q_heads + head) * SPEC.partial_width
+
+
+@triton.jit
+def count_call(plan_ptr: tl.tensor, rows: tl.tensor) -> None:
+    """The launch's first program counts a layer call that has a row for every token."""
+    if (tl.program_id(0) | tl.program_id(1) | tl.program_id(2)) == 0:
+        if tl.load(plan_ptr + TOKENS) <= rows:
+            tl.atomic_add(plan_ptr + CALLS, 1, sem="relaxed")

@@ -1,161 +1,130 @@
-"""Quantizing full pages and keeping the recent tokens.
-
-`reference.codec` does the same arithmetic in the same order. Every reduction is a minimum, a
-maximum or an integer sum, so a page's bytes do not depend on how threads divide it.
-"""
+"""The kernels that write pages: `write` for one layer's whole step, and `write_pages` for all layers' short tasks."""
 
 from __future__ import annotations
 
 import triton
 import triton.language as tl
 
-from kvquant.format import layout
-from kvquant.kernels.triton.arguments import BLOCK, PAGE, RING, Call
-from kvquant.kernels.triton.codec import (
-    butterflies,
-    key_channels,
-    rotate,
-    round_to_even,
-    store_field,
-    store_key_codes,
-    store_value_codes,
-    to_blocks,
-    to_codes,
+from kvquant.kernels.triton.arguments import PAGE, RING, SAMPLE_STRIDE, SHORT_STEP, Call, Pointers, Strided
+from kvquant.kernels.triton.codec import load_order, to_places
+from kvquant.kernels.triton.encoder import write_keys, write_values
+from kvquant.kernels.triton.recent import keep_query, keep_tokens, load_exact, load_sampled
+from kvquant.kernels.triton.tasks import (
+    APPEND,
+    COUNT,
+    LENGTH,
+    OFFSET,
+    TASKS,
+    WIDTH,
+    Task,
+    count_call,
+    find_tile,
+    load_page_id,
+    load_task,
+    record_ptr,
 )
-from kvquant.kernels.triton.numerics import FP32_MAX, all_within, nan_unless
-from kvquant.kernels.triton.tasks import Task, input_ptr, load_exact, load_page_id, record_ptr, ring_ptr
 
-FP16_MAX = tl.constexpr(layout.FP16_MAX)
-FP16_TINY = tl.constexpr(layout.FP16_TINY)
-OUTLIER = tl.constexpr(layout.OUTLIER)
-MAX_GAIN = tl.constexpr(layout.MAX_GAIN)
-RING_TILE = tl.constexpr(16)
+RING_TILE = tl.constexpr(32)
+SCANNED = tl.constexpr(256)  # rows of the plan that are looked at together
+ANY_ROWS = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
-def _fp16(x: tl.tensor) -> tl.tensor:
-    return x.to(tl.float16).to(tl.float32)
-
-
-@triton.jit
-def _step(span: tl.tensor, CODES: tl.constexpr) -> tl.tensor:
-    """span / CODES as an fp16 number, rounded up so that the grid never falls short."""
-    exact = tl.maximum(span * (1.0 / CODES), FP16_TINY)
-    near = exact.to(tl.float16)
-    bits = near.to(tl.int16, bitcast=True) + (near.to(tl.float32) < exact).to(tl.int16)
-    return bits.to(tl.float16, bitcast=True).to(tl.float32)
-
-
-@triton.jit
-def _inverse(x: tl.tensor) -> tl.tensor:
-    return tl.div_rn(tl.full(x.shape, 1.0, tl.float32), x)
-
-
-@triton.jit
-def _write_values(ptr: tl.tensor, v: tl.tensor, RECORD: tl.constexpr) -> tl.tensor:
-    """Quantize v [tokens, channels]. Returns the token with the smallest values, the likely attention sink."""
-    FORMAT: tl.constexpr = RECORD.values
-    real = tl.arange(0, RECORD.width // BLOCK)[None, :] < RECORD.head_dim // BLOCK
-    y = butterflies(to_blocks(v))
-    low = tl.min(tl.where(real, tl.min(y, 0), FP32_MAX), 1, keep_dims=True)
-    high = tl.max(tl.where(real, tl.max(y, 0), -FP32_MAX), 1, keep_dims=True)
-    peak = tl.maximum(tl.maximum(high, -low), FP16_TINY)
-    zero = tl.zeros(low.shape, tl.float32) if FORMAT.floating else _fp16(low)
-    step = _step(peak if FORMAT.floating else high - zero, FORMAT.top)
-    store_value_codes(ptr, to_codes((y - zero[None, :, :]) * _inverse(step)[None, :, :], 0.0, FORMAT), RECORD)
-    store_field(ptr + RECORD.value_zero, zero, PAGE)
-    store_field(ptr + RECORD.value_step, nan_unless(all_within(y, FP16_MAX), step), PAGE)
-
-    whole = (y * (1024.0 * _inverse(peak))[None, :, :]).to(tl.int32)
-    energy = tl.sum(tl.sum(whole * whole, 0), 1, keep_dims=True).to(tl.float32) * peak * peak
-    return tl.min(tl.where(energy == tl.min(energy), tl.arange(0, PAGE)[:, None], PAGE - 1))
-
-
-@triton.jit
-def _gain(k: tl.tensor, RECORD: tl.constexpr) -> tl.tensor:
-    """How much to shrink each channel. A float's bits stand in for its logarithm in the geometric mean."""
-    real = tl.arange(0, RECORD.width)[None, :] < RECORD.head_dim
-    width = tl.max(k, 0, keep_dims=True) - tl.min(k, 0, keep_dims=True) + 1e-6
-    total = tl.sum(tl.where(real, width.to(tl.int32, bitcast=True) >> 8, 0), 1, keep_dims=True)
-    typical = (total // RECORD.head_dim << 8).to(tl.float32, bitcast=True)
-    return _fp16(tl.minimum(tl.maximum(width * _inverse(typical * OUTLIER), 1.0), MAX_GAIN))
-
-
-@triton.jit
-def _write_keys(ptr: tl.tensor, k: tl.tensor, anchor: tl.tensor, RECORD: tl.constexpr) -> None:
-    """Quantize k [tokens, channels] on a grid that passes through `anchor` [1, channels]."""
-    FORMAT: tl.constexpr = RECORD.keys
-    gain = _gain(k, RECORD)
-    shrink = _inverse(gain)
-    fits = all_within(k, FP16_MAX)
-    y = rotate((k - anchor) * shrink)
-    low, high = tl.min(y, 0, keep_dims=True), tl.max(y, 0, keep_dims=True)
-    if FORMAT.floating:
-        zero = _fp16(anchor)
-        shift = rotate((zero - anchor) * shrink)
-        step = _step(tl.maximum(high - shift, shift - low), FORMAT.top)
-    else:
-        step = _step(high - low, FORMAT.top)
-        zero = _fp16(anchor + gain * rotate((round_to_even(low * _inverse(step)) + FORMAT.mid) * step))
-        shift = rotate((zero - anchor) * shrink)
-        # Rounding a large zero to fp16 moves the grid. Widen it where it would clip more than a step.
-        step = tl.maximum(step, tl.maximum(_step(high - shift, FORMAT.mid), _step(shift - low, FORMAT.mid + 1)))
-    scaled = (y - shift) * _inverse(step)
-    store_key_codes(ptr, to_codes(scaled, FORMAT.mid, FORMAT), RECORD)
-    store_field(ptr + RECORD.key_zero, zero, RECORD.head_dim)
-    store_field(ptr + RECORD.key_gain, gain, RECORD.head_dim)
-    store_field(ptr + RECORD.key_step, nan_unless(fits, step), RECORD.head_dim)
-
-
-@triton.jit
-def _load_keys(call: Call, task: Task, head: tl.tensor, position: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    """Keys at `position` [tokens], in the order of `codec.key_channels` but with loads along the channels."""
-    BLOCKS: tl.constexpr = SPEC.record.head_dim // BLOCK
-    PADDED: tl.constexpr = SPEC.record.width // BLOCK
-    place = tl.arange(0, SPEC.record.width)[None, :]
-    channel = place if BLOCKS == PADDED else place // PADDED * BLOCKS + place % PADDED
-    k = load_exact(call, task, head, position[:, None], channel, place % PADDED < BLOCKS, False, SPEC)
-    return tl.reshape(tl.permute(tl.reshape(k, (k.shape[0], BLOCK, PADDED)), (0, 2, 1)), k.shape).to(tl.float32)
-
-
-@triton.jit
-def _quantize(call: Call, task: Task, head: tl.tensor, index: tl.tensor, ptr: tl.tensor, SPEC: tl.constexpr) -> None:
-    RECORD: tl.constexpr = SPEC.record
-    position, channel = index * PAGE + tl.arange(0, PAGE), tl.arange(0, RECORD.width)[None, :]
-    v = load_exact(call, task, head, position[:, None], channel, channel < RECORD.head_dim, True, SPEC)
-    sink = _write_values(ptr, v.to(tl.float32), RECORD)
-    anchor = load_exact(
-        call, task, head, index * PAGE + sink, key_channels(RECORD)[None, :], channel < RECORD.head_dim, False, SPEC
-    )
-    _write_keys(ptr, _load_keys(call, task, head, position, SPEC), anchor.to(tl.float32), RECORD)
-
-
-@triton.jit
-def copy_to_ring(
-    call: Call, task: Task, head: tl.tensor, position: tl.tensor, wanted: tl.tensor, SPEC: tl.constexpr
+def _write_page(
+    call: Call, task: Task, head: tl.tensor, index: tl.tensor, group: tl.tensor, SPEC: tl.constexpr
 ) -> None:
-    """Keep new tokens. `head` or `position` is a column, and so is `wanted`."""
-    channel = tl.arange(0, SPEC.record.width)[None, :]
-    mask = wanted & (channel < SPEC.record.head_dim)
-    k = tl.load(input_ptr(call, task, head, position, channel, False), mask=mask)
-    v = tl.load(input_ptr(call, task, head, position, channel, True), mask=mask)
-    tl.store(ring_ptr(call, task, head, position, False, SPEC) + channel, k, mask=mask)
-    tl.store(ring_ptr(call, task, head, position, True, SPEC) + channel, v, mask=mask)
+    """Quantize the sequence's page number `index`, if the table keeps it."""
+    RECORD: tl.constexpr = SPEC.record
+    ptr, kept = record_ptr(call, load_page_id(call, task, index, True), head, SPEC)
+    if kept:
+        position, channel = index * PAGE + tl.arange(0, PAGE)[:, None], tl.arange(0, RECORD.width)[None, :]
+        v = load_exact(call, task, head, position, channel, channel < RECORD.head_dim, True, SPEC)
+        sink = write_values(ptr, v.to(tl.float32), RECORD)
+
+        channel, real = load_order(RECORD)
+        sampled = index * PAGE + tl.arange(0, PAGE // SAMPLE_STRIDE)[:, None] * SAMPLE_STRIDE + (SAMPLE_STRIDE - 1)
+        q = load_sampled(call, task, head, sampled, channel, real, group, SPEC)
+        k = load_exact(call, task, head, position, channel, real, False, SPEC)
+        anchor = load_exact(call, task, head, index * PAGE + sink, channel, real, False, SPEC)
+        write_keys(ptr, to_places(k), to_places(anchor), to_places(q), RECORD)
 
 
 @triton.jit
-def write_page(call: Call, task: Task, head: tl.tensor, tile: tl.tensor, SPEC: tl.constexpr) -> None:
-    """Quantize the task's page number `tile`, if the step fills it and the table keeps it."""
-    index = task.length // PAGE + tile
-    if (index + 1) * PAGE <= task.length + task.count:
-        ptr, kept = record_ptr(call, load_page_id(call, task, index, True), head, SPEC)
-        if kept:
-            _quantize(call, task, head, index, ptr, SPEC)
-
-
-@triton.jit
-def write_recent(call: Call, task: Task, head: tl.tensor, SPEC: tl.constexpr) -> None:
-    end = task.length + task.count
+def _keep_recent(call: Call, task: Task, head: tl.tensor, group: tl.tensor, SPEC: tl.constexpr) -> None:
+    end, channel = task.length + task.count, tl.arange(0, SPEC.record.width)[None, :]
     for start in range(tl.maximum(task.length, end - RING), end, RING_TILE):
         position = tl.arange(0, RING_TILE)[:, None] + start
-        copy_to_ring(call, task, head, position, position < end, SPEC)
+        keep_tokens(call, task, head, position, channel, position < end, SPEC)
+        keep_query(call, task, head, position, channel, position < end, group, SPEC)
+
+
+@triton.jit(do_not_specialize=["rows", "num_pages", "table_width", "group", "counts"])
+def write(
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    layer: Pointers,
+    rows: tl.tensor,
+    num_pages: tl.tensor,
+    table_width: tl.tensor,
+    group: tl.tensor,
+    counts: tl.tensor,
+    SPEC: tl.constexpr,
+) -> None:
+    """Grid: (rows / PAGE + tasks, KV heads). A `group` of 0 says that q is not to be read."""
+    call, head = Call(q, k, v, layer, rows, num_pages, table_width), tl.program_id(1)
+    if counts != 0:
+        count_call(layer.plan_ptr, rows)
+    task, tile = find_tile(layer.plan_ptr, tl.program_id(0), rows, 1, PAGE)
+    if (tl.load(layer.plan_ptr + TASKS) > 0) & (task.offset == 0) & (task.append == 1):
+        index = task.length // PAGE + tile
+        if (index + 1) * PAGE <= task.length + task.count:
+            _write_page(call, task, head, index, group, SPEC)
+        # Only the first page has tokens in the ring, so its program is the one that may overwrite them.
+        if tile == 0:
+            tl.debug_barrier()
+            _keep_recent(call, task, head, group, SPEC)
+
+
+@triton.jit
+def _select(pointers: tl.tuple, index: tl.tensor) -> tl.tensor:
+    ptr = pointers[0]
+    for other in tl.static_range(1, len(pointers)):
+        ptr = tl.where(index == other, pointers[other], ptr)
+    return ptr
+
+
+@triton.jit
+def _fills_page(plan_ptr: tl.tensor, index: tl.tensor, tasks: tl.tensor) -> tl.tensor:
+    """Which of these tasks are the first of a sequence whose short step fills a page."""
+    ptr, mask = plan_ptr + (index + 1) * WIDTH, index < tasks
+    length, count = tl.load(ptr + LENGTH, mask=mask, other=0), tl.load(ptr + COUNT, mask=mask, other=0)
+    return (tl.load(ptr + OFFSET, mask=mask, other=0) == 0) & (count <= SHORT_STEP) & (length % PAGE + count >= PAGE)
+
+
+@triton.jit(do_not_specialize=["num_pages", "table_width"])
+def write_pages(
+    pages: tl.tuple,
+    recent: tl.tuple,
+    plan_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    num_pages: tl.tensor,
+    table_width: tl.tensor,
+    SPEC: tl.constexpr,
+) -> None:
+    """Grid: (KV heads, layers, any number). The programs along the last axis take the filled pages in turns."""
+    layer = Pointers(plan_ptr, _select(pages, tl.program_id(1)), _select(recent, tl.program_id(1)), table_ptr)
+    unread = Strided(layer.recent_ptr, 0, 0, 1)
+    call = Call(unread, unread, unread, layer, 0, num_pages, table_width)
+    tasks, passed = tl.load(plan_ptr + TASKS) * tl.load(plan_ptr + APPEND), 0
+    for start in range(0, tasks, SCANNED):
+        index = start + tl.arange(0, SCANNED)
+        fills = _fills_page(plan_ptr, index, tasks).to(tl.int32)
+        mine = (fills == 1) & ((passed + tl.cumsum(fills, 0) - 1) % tl.num_programs(2) == tl.program_id(2))
+        passed += tl.sum(fills)
+        found = tl.min(tl.where(mine, index, tasks))
+        while found < tasks:
+            task = load_task(plan_ptr, found, ANY_ROWS)
+            after = Task(task.slot, task.length + task.count, 0, 0, 0, 0, 0, 0, 0, 0, task.table_row, task.reach)
+            _write_page(call, after, tl.program_id(0), task.length // PAGE, 0, SPEC)
+            found = tl.min(tl.where(mine & (index > found), index, tasks))

@@ -1,0 +1,42 @@
+"""Compiling the kernels that a cache can launch, by launching each on a step that holds nothing."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from kvquant.format.layout import PAGE, TASK_TOKENS
+from kvquant.kernels import backends, operations
+from kvquant.kernels.calls import Options, Schedule, Storage
+from kvquant.ops.plan import Plan
+
+
+def _schedules(plan: Plan) -> list[Schedule]:
+    """Decoding and drafts, of one sequence and of the most, and a chunk."""
+    return [
+        Schedule(plan.tensor, plan.workers, 1, False, tasks=1),
+        Schedule(plan.tensor, plan.workers, 1, False, tasks=plan.max_seqs),
+        Schedule(plan.tensor, plan.workers, TASK_TOKENS, False, tasks=1),
+        Schedule(plan.tensor, plan.workers, TASK_TOKENS, True, tasks=min(plan.max_seqs, plan.workers) * TASK_TOKENS),
+    ]
+
+
+def warm_up(
+    backend: str,
+    storages: list[Storage],
+    like: Plan,
+    q_heads: int,
+    options: Options,
+    return_lse: bool,
+    scratch: Tensor | None,
+) -> None:
+    """For the layers of one plan. They do not change: the step has a plan of its own, and its row is padding."""
+    plan = Plan(like.max_seqs, like.workers, like.window, like.tensor.device)
+    for storage in {storage.record: storage for storage in storages}.values():
+        _, kv_heads, _, _, head_dim = storage.recent.shape
+        q, k, v = (storage.recent.new_zeros(1, heads, head_dim) for heads in (q_heads, kv_heads, kv_heads))
+        for schedule in _schedules(plan):
+            operations.attend(backend, q, k, v, storage, schedule, options, return_lse, True, scratch)
+        no_page = torch.full((1,), -1, dtype=torch.int32, device=k.device)
+        backends.load(backend).widen(storage, no_page, 0, k.new_empty(2, kv_heads, PAGE, head_dim))
+    operations.write_pages(backend, storages, plan.schedule)

@@ -1,0 +1,89 @@
+"""`kvquant tune`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import typer
+
+from kvquant.cli.common import (
+    SYNTHETIC,
+    Device,
+    Formats,
+    Json,
+    parse_dtype,
+    parse_formats,
+    progress_bar,
+    say,
+    show_json,
+    show_table,
+)
+from kvquant.format import checks
+from kvquant.sizing.architecture import Architecture
+from kvquant.sizing.config_rules import read_architecture
+
+_STEPS = {
+    "narrow": "decode",
+    "wide": "decode, many queries",
+    "few": "merge, few sequences",
+    "many": "merge, many sequences",
+    "prefill": "chunk kernel",
+}
+
+
+def _show(report: dict[str, Any]) -> None:
+    for layer in report["layers"]:
+        rows = [
+            [
+                _STEPS[trial["field"]],
+                ", ".join(f"{name} {number}" for name, number in trial["setting"].items()),
+                trial["fault"] or f"{trial['microseconds']:,.1f}",
+                "kept" if trial["kept"] else "",
+            ]
+            for trial in layer["trials"]
+        ]
+        show_table(f"{layer['name']}, on {report['card']}", ["kernel", "setting", "microseconds", ""], rows)
+        say(f"Caches of this shape now use {layer['file']}")
+    say("\nThe first setting of each kernel is the default. Another is kept only if it is 2% faster.")
+
+
+def tune(
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODEL]", help="A model id, a folder or a config. Default: Llama-3-8B's shape."),
+    ] = None,
+    formats: Formats = None,
+    tp: Annotated[int, typer.Option(metavar="N", help="Tensor-parallel ranks, which divide the heads.")] = 1,
+    dtype: Annotated[str, typer.Option(metavar="NAME", help="The model's: bfloat16, float16 or float32.")] = "bfloat16",
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Time the GPU kernels' launch settings on this card, and keep the fastest for later runs."""
+    names = parse_formats(formats)
+    architecture = Architecture.from_shape(*SYNTHETIC) if model is None else read_architecture(model)
+    shape = architecture.per_rank(tp).cache_arguments()
+
+    from kvquant.kernels import backends
+    from kvquant.kernels.settings import LayerKind
+    from kvquant.ops.storage import parse_device
+
+    where, precision = parse_device(device), parse_dtype(dtype)
+    try:
+        card = backends.load(backends.choose("triton", where)).card_of(where)
+    except ValueError as error:
+        raise ValueError(f"only the GPU kernels have settings to tune, and {error}") from None
+
+    from kvquant.kernels.triton import tuned
+    from kvquant.measure import tuning
+
+    layers, heads = [], shape["num_kv_heads"]
+    with progress_bar() as start:
+        for name in names:
+            record = checks.parse_record(shape["head_dim"], name)
+            kind = LayerKind(record, heads, shape["num_q_heads"] // heads, precision.itemsize)
+            best, trials = tuning.tune(kind, precision, where, start(f"Timing {name}"))
+            rows = [
+                vars(x) | {"setting": x.setting._asdict(), "kept": x.setting == getattr(best, x.field)} for x in trials
+            ]
+            layers.append({"name": kind.name, "file": str(tuned.save(kind, card, best)), "trials": rows})
+    (show_json if as_json else _show)({"card": card.name, "layers": layers})

@@ -1,0 +1,126 @@
+"""First prompts and long chunks through PyTorch's fused attention.
+
+A chunk attends to itself in one call. What its sequence has cached is widened a block at a time into a workspace, and
+each block's result is merged by its log-sum-exp.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from kvquant.format.layout import PAGE
+from kvquant.format.sizes import WORKSPACE_TOKENS, pages_for
+from kvquant.kernels.calls import Backend, Entry, Inputs, Options, Results, Storage
+from kvquant.kernels.reference.tokens import read_recent
+
+# Given the bytes that would serve best, it returns some, as uint8. They hold at least one page.
+Workspace = Callable[[int], Tensor]
+
+FEW_CHUNKS = 4  # on a GPU each chunk costs the host its own launches, where the chunk kernel serves all with one
+GPU_TOKENS = 256  # with as many in the mean chunk, the products outlast those launches
+CPU_PAIRS = 2048  # (token, query head) pairs per KV head, from which widening is a small part of the time
+
+
+def can_attend(q: Tensor, kv_heads: int, chunks: Sequence[Entry], options: Options, results: Results) -> bool:
+    """SDPA has none of the options, and on a GPU it has no fused kernel for fp32 groups."""
+    if results.lse is not None or any(x is not None for x in (options.softcap, options.sinks, options.slopes)):
+        return False
+    if options.window is not None and any(x.length + x.tokens > options.window for x in chunks):
+        return False
+    counts = [x.tokens for x in chunks if x.length]
+    if q.is_cuda:
+        return q.dtype != torch.float32 and (len(counts) <= FEW_CHUNKS or sum(counts) >= GPU_TOKENS * len(counts))
+    return q.is_cpu and sum(counts) * (q.shape[1] // kv_heads) >= CPU_PAIRS * len(counts)
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp, which the public function does not give, for [batch, heads, tokens, head_dim].
+
+    That function would also prefer cuDNN, which stalls to build a plan for each new length.
+    """
+    if q.is_cuda:
+        out, lse, *_ = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, is_causal=causal, scale=scale)
+    else:
+        out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=causal, scale=scale)
+    return out, lse
+
+
+def _nan_if_spoiled(x: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """Zero, or NaN where x has a non-finite number. SDPA would give an infinite key a weight of zero."""
+    return 0 * x.sum(dims, keepdim=True, dtype=torch.float32)
+
+
+def _attend_to_themselves(inputs: Inputs, rows: slice, batch: int, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    """`batch` chunks of one length: the output, its log-sum-exp, and what to add to it to show spoiled inputs."""
+    q, k, v = (x[rows].contiguous().unflatten(0, (batch, -1)).transpose(1, 2) for x in inputs if x is not None)
+    spoiled = _nan_if_spoiled(k, (2, 3)) + _nan_if_spoiled(v, (2, 3))
+    spoiled = spoiled.repeat_interleave(q.shape[1] // k.shape[1], 1) + _nan_if_spoiled(q, (3,))
+    if q.is_cpu:  # most CPUs have no products of 16-bit floats
+        q, k, v = q.float(), k.float(), v.float()
+    return *_flash(q, k, v, True, scale), spoiled
+
+
+def _cached_blocks(backend: Backend, storage: Storage, chunk: Entry, workspace: Workspace | None) -> Iterator[Tensor]:
+    """Keys and values [2, KV heads, tokens, head_dim]. Each block overwrites the one before."""
+    _, heads, _, _, head_dim = storage.recent.shape
+    page_bytes = 2 * heads * PAGE * head_dim * storage.recent.element_size()
+    wanted = min(pages_for(chunk.length), WORKSPACE_TOKENS // PAGE) * page_bytes
+    memory = storage.pages.new_empty(wanted) if workspace is None else workspace(wanted)
+    block_pages = min(len(memory), wanted) // page_bytes
+    space = memory[: block_pages * page_bytes].view(storage.recent.dtype).view(2, heads, -1, head_dim)
+    for first in range(0, pages_for(chunk.length), block_pages):
+        start, end = first * PAGE, min((first + block_pages) * PAGE, chunk.length)
+        split = min(max(start, chunk.paged * PAGE), end)
+        if start < split:
+            backend.widen(storage, chunk.pages_in(storage.table), first, space[:, :, : split - start])
+        if split < end:
+            recent = read_recent(storage, chunk.slot, split, end).transpose(0, 1)
+            torch.add(recent, _nan_if_spoiled(recent, (3,)), out=space[:, :, split - start : end - start])
+        yield space[:, :, : end - start]
+
+
+def _add_blocks(q: Tensor, out: Tensor, lse: Tensor, blocks: Iterator[Tensor], scale: float) -> Tensor:
+    out = out.float()
+    for block in blocks:
+        part, part_lse = _flash(q, block[:1], block[1:], False, scale)
+        share = torch.sigmoid(part_lse - lse)[..., None]
+        out.mul_(1 - share).addcmul_(part, share)
+        lse = torch.logaddexp(lse, part_lse)
+    return out
+
+
+def _batches(chunks: Sequence[Entry]) -> Iterator[list[Entry]]:
+    """Neighbouring first prompts of one length share a call."""
+
+    def key(numbered: tuple[int, Entry]) -> tuple[int, ...]:
+        number, chunk = numbered
+        return (number,) if chunk.length else (chunk.tokens, chunk.row - number * chunk.tokens)
+
+    for _, batch in groupby(enumerate(chunks), key):
+        yield [chunk for _, chunk in batch]
+
+
+def attend(
+    backend: Backend,
+    inputs: Inputs,
+    storage: Storage,
+    chunks: Sequence[Entry],
+    scale: float,
+    out: Tensor,
+    workspace: Workspace | None,
+) -> None:
+    """Fill the chunks' rows of `out`."""
+    assert inputs.q is not None
+    with torch.no_grad(), torch.autocast(out.device.type, enabled=False):
+        for batch in _batches(chunks):
+            chunk = batch[0]
+            rows = slice(chunk.row, chunk.row + len(batch) * chunk.tokens)
+            result, lse, spoiled = _attend_to_themselves(inputs, rows, len(batch), scale)
+            if chunk.length:
+                q = inputs.q[rows].contiguous().transpose(0, 1)[None]
+                result = _add_blocks(q, result, lse, _cached_blocks(backend, storage, chunk, workspace), scale)
+            torch.add(result, spoiled, out=out[rows].unflatten(0, (len(batch), -1)).transpose(1, 2))

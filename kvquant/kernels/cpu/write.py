@@ -1,0 +1,58 @@
+"""Dealing the records that a step fills to threads."""
+
+from __future__ import annotations
+
+from kvquant.format.layout import BLOCK, PAGE, SAMPLE_STRIDE, SAMPLES, SHORT_STEP
+from kvquant.kernels.cpu.arguments import APPENDS, NEXT_ITEM, TASKS, Call, Span, count_call, load_task
+from kvquant.kernels.cpu.encoder import write_keys, write_values
+from kvquant.kernels.cpu.functions import inline, jit
+from kvquant.kernels.cpu.pointers import Address, is_set, take_next
+from kvquant.kernels.cpu.tokens import KEYS, QUERIES, VALUES, append, load_exact, page_number
+
+
+@jit
+def _load_placed(call: Call, target: Address, task: Span, head: int, which: int, position: int) -> None:
+    """One key or query, in the order of a key's places. The row after `target` is overwritten."""
+    channels, blocks = target + call.head_dim, call.head_dim // BLOCK
+    load_exact(call, channels, task, head, which, position, position + 1)
+    for block in range(blocks):
+        for lane in range(BLOCK):
+            target[block * BLOCK + lane] = channels[lane * blocks + block]
+
+
+@inline
+def _write_record(call: Call, area: Address, task: Span, head: int, index: int, record: Address) -> None:
+    dim, start = call.head_dim, index * PAGE
+    queries, spare = area + PAGE * dim, area + (PAGE + SAMPLES) * dim
+    load_exact(call, area, task, head, VALUES, start, start + PAGE)
+    sink = write_values(call, record, area, spare)
+    for token in range(PAGE):
+        _load_placed(call, area + token * dim, task, head, KEYS, start + token)
+    for sample in range(SAMPLES):
+        _load_placed(call, queries + sample * dim, task, head, QUERIES, start + (sample + 1) * SAMPLE_STRIDE - 1)
+    write_keys(call, record, area, sink, queries, spare)
+
+
+@inline
+def write(call: Call, area: Address) -> None:
+    """An item is a KV head and a page of a sequence. Its first page may start in the ring, so that item appends."""
+    item, passed, appends = take_next(call.progress + NEXT_ITEM), 0, is_set(call.k)
+    if item == 0 and call.counts:
+        count_call(call)
+    for number in range(call.plan[TASKS] * call.plan[APPENDS]):
+        task = load_task(call, number)
+        filled = (task.length % PAGE + task.tokens) // PAGE
+        wanted = task.offset == 0 and (appends or task.tokens <= SHORT_STEP)
+        items = max(filled, 1) * call.kv_heads if wanted else 0
+        while item < passed + items:
+            tile, head = (item - passed) // call.kv_heads, (item - passed) % call.kv_heads
+            index = task.length // PAGE + tile
+            page = page_number(call, task.table_row, index) if filled else -1
+            if page >= 0:
+                _write_record(
+                    call, area, task, head, index, call.pages + (page * call.kv_heads + head) * call.record_size
+                )
+            if tile == 0 and appends:
+                append(call, task, head)
+            item = take_next(call.progress + NEXT_ITEM)
+        passed += items

@@ -1,0 +1,142 @@
+"""A layer's operations on checked arguments. torch.compile sees each as opaque, and eager calls skip the dispatcher."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvquant.format.layout import record_layout
+from kvquant.kernels import backends, settings
+from kvquant.kernels.calls import Inputs, Options, Results, Schedule, Storage
+from kvquant.kernels.chunks import Workspace
+
+
+def _outputs(q: Tensor, return_lse: bool) -> tuple[Tensor, Tensor | None]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
+
+
+def attend(
+    backend: str,
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    storage: Storage,
+    schedule: Schedule,
+    options: Options,
+    return_lse: bool,
+    defer_pages: bool,
+    scratch: Tensor | None = None,
+    workspace: Workspace | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    writes = k is not None and (schedule.chunked or not defer_pages)
+    if k is None or v is None:
+        k = v = q[:, : storage.pages.shape[1]]  # never read: the step appends nothing
+    if torch.compiler.is_compiling():
+        layer = flatten(backend, storage, schedule)
+        out, lse = torch.ops.kvquant.attend(
+            q.detach(), k.detach(), v.detach(), *layer, *options, scratch, writes, return_lse
+        )
+    else:
+        out, lse = _outputs(q, return_lse)
+        results = Results(out, lse, scratch)
+        backends.attend(backend, Inputs(q, k, v), storage, schedule, options, results, writes, workspace)
+    return (out, lse) if return_lse else out
+
+
+def store(backend: str, q: Tensor | None, k: Tensor, v: Tensor, storage: Storage, schedule: Schedule) -> None:
+    if torch.compiler.is_compiling():
+        q = None if q is None else q.detach()
+        torch.ops.kvquant.store(q, k.detach(), v.detach(), *flatten(backend, storage, schedule))
+    else:
+        backends.store(backend, Inputs(q, k, v), storage, schedule)
+
+
+def write_pages(backend: str, storages: Sequence[Storage], schedule: Schedule) -> None:
+    """Layers of one shape and one table share a launch."""
+    alike: list[list[Storage]] = []
+    for storage in storages:
+        if group := next((group for group in alike if _are_alike(group[0], storage)), None):
+            group.append(storage)
+        else:
+            alike.append([storage])
+    for group in alike:
+        if torch.compiler.is_compiling():
+            _, _, *shared = flatten(backend, group[0], schedule)
+            torch.ops.kvquant.write_pages([x.pages for x in group], [x.recent for x in group], *shared)
+        else:
+            backends.write_pages(backend, group, schedule)
+
+
+def _are_alike(a: Storage, b: Storage) -> bool:
+    return (
+        a.table is b.table
+        and a.record is b.record
+        and (a.pages.shape, a.recent.dtype) == (b.pages.shape, b.recent.dtype)
+    )
+
+
+def flatten(backend: str, storage: Storage, schedule: Schedule) -> tuple[Tensor | str | int | bool | None, ...]:
+    """A layer's pages and recent tokens, then the arguments of `_SHARED_SCHEMA`."""
+    tensors = storage.pages, storage.recent, storage.table, schedule.plan
+    chosen = None if schedule.settings is None else settings.to_json(schedule.settings)
+    formats = storage.record.keys.name, storage.record.values.name
+    return *tensors, schedule.workers, schedule.task_tokens, schedule.chunked, chosen, *formats, backend
+
+
+def _unflatten(pages: Tensor, recent: Tensor, table: Tensor, *rest: Any) -> tuple[str, Storage, Schedule]:
+    plan, workers, task_tokens, chunked, chosen, keys, values, backend = rest
+    storage = Storage(pages, recent, table, record_layout(recent.shape[-1], keys, values))
+    return backend, storage, Schedule(plan, workers, task_tokens, chunked, chosen and settings.from_json(chosen))
+
+
+def _fake_attend(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    """An operation cannot return None, so the log-sum-exp is empty if it was not asked for."""
+    out, lse = _outputs(q, return_lse=args[-1])
+    return out, q.new_empty(0, dtype=torch.float32) if lse is None else lse
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    *layer, scale, softcap, window, sinks, slopes, scratch, writes, return_lse = args
+    backend, storage, schedule = _unflatten(*layer)
+    out, lse = _fake_attend(q, *args)
+    options, results = (
+        Options(scale, softcap, window, sinks, slopes),
+        Results(out, lse if return_lse else None, scratch),
+    )
+    backends.attend(backend, Inputs(q, k, v), storage, schedule, options, results, writes)
+    return out, lse
+
+
+def _store(q: Tensor | None, k: Tensor, v: Tensor, *layer: Any) -> None:
+    backend, storage, schedule = _unflatten(*layer)
+    backends.store(backend, Inputs(q, k, v), storage, schedule)
+
+
+def _write_pages(pages: list[Tensor], recent: list[Tensor], *shared: Any) -> None:
+    backend, first, schedule = _unflatten(pages[0], recent[0], *shared)
+    storages = [Storage(*both, first.table, first.record) for both in zip(pages, recent, strict=True)]
+    backends.write_pages(backend, storages, schedule)
+
+
+_SHARED_SCHEMA = (
+    "Tensor table, Tensor(c!) plan, int workers, int task_tokens, bool chunked, str? settings, str keys, str values,"
+    " str backend"
+)
+_LAYER_SCHEMA = f"Tensor(a!) pages, Tensor(b!) recent, {_SHARED_SCHEMA}"
+# Library.define costs about 2 us a call, against 20 to 35 us for a mutating custom_op.
+_library = torch.library.Library("kvquant", "DEF")
+_library.define(
+    f"attend(Tensor q, Tensor k, Tensor v, {_LAYER_SCHEMA}, float scale, float? softcap, int? window, Tensor? sinks,"
+    " Tensor? slopes, Tensor(d!)? scratch, bool writes, bool return_lse) -> (Tensor, Tensor)"
+)
+_library.define(f"store(Tensor? q, Tensor k, Tensor v, {_LAYER_SCHEMA}) -> ()")
+_library.define(f"write_pages(Tensor(a!)[] pages, Tensor[] recent, {_SHARED_SCHEMA}) -> ()")
+_library.impl("attend", _attend, "CompositeExplicitAutograd")
+_library.impl("store", _store, "CompositeExplicitAutograd")
+_library.impl("write_pages", _write_pages, "CompositeExplicitAutograd")
+torch.library.register_fake("kvquant::attend", _fake_attend, lib=_library)
+torch.library.register_fake("kvquant::store", lambda *args: None, lib=_library)
+torch.library.register_fake("kvquant::write_pages", lambda *args: None, lib=_library)

@@ -1,0 +1,65 @@
+"""The reference back end's functions, which `calls.Backend` describes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from kvquant.format import cards
+from kvquant.format.layout import PAGE, SHORT_STEP
+from kvquant.kernels.calls import Inputs, Options, Results, Schedule, Storage
+from kvquant.kernels.reference import attention, tokens
+
+
+def card_of(device: torch.device) -> cards.Card:
+    return cards.INTERPRETER
+
+
+@contextmanager
+def _plain_mode(storage: Storage) -> Iterator[None]:
+    with torch.no_grad(), torch.autocast(storage.pages.device.type, enabled=False):
+        yield
+
+
+def attend(inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, results: Results) -> None:
+    out, lse, _ = results
+    entries, append = tokens.read_plan(schedule.plan, len(out))
+    out.zero_()
+    if lse is not None:
+        lse.fill_(-torch.inf)
+    with _plain_mode(storage):
+        for entry in entries:
+            if entry.tokens <= SHORT_STEP or schedule.chunked:
+                attention.attend(inputs, storage, entry, append, options, results)
+            if entry.tokens <= SHORT_STEP and append:
+                tokens.keep_recent(inputs, storage, entry)
+    tokens.count_call(schedule.plan, len(out))
+
+
+def write(inputs: Inputs, storage: Storage, schedule: Schedule, counts: bool) -> None:
+    entries, append = tokens.read_plan(schedule.plan, len(inputs.k))
+    with _plain_mode(storage):
+        for entry in entries if append else ():
+            tokens.quantize_pages(inputs, storage, entry)
+            tokens.keep_recent(inputs, storage, entry)
+    if counts:
+        tokens.count_call(schedule.plan, len(inputs.k))
+
+
+def write_pages(storages: Sequence[Storage], schedule: Schedule) -> None:
+    entries, append = tokens.read_plan(schedule.plan)
+    short = [entry for entry in entries if append and entry.tokens <= SHORT_STEP]
+    with _plain_mode(storages[0]):
+        for entry, storage in product(short, storages):
+            tokens.quantize_pages(None, storage, entry)
+
+
+def widen(storage: Storage, pages: Tensor, first: int, out: Tensor) -> None:
+    for k, v, position in tokens.read_pages(storage, pages, first, first + out.shape[2] // PAGE):
+        start = position - first * PAGE
+        out[0, :, start : start + k.shape[1]] = k
+        out[1, :, start : start + k.shape[1]] = v

@@ -1,0 +1,97 @@
+"""The Triton kernels' launch settings: one record, and its defaults as a pure function of the shape and the card."""
+
+from __future__ import annotations
+
+import json
+from functools import cache
+from typing import Any, NamedTuple
+
+from kvquant.format.cards import A100, MAX_RESIDENT, Card
+from kvquant.format.layout import Record
+
+NARROW = 8  # the columns of the narrowest product on the tensor cores
+
+
+class Decode(NamedTuple):
+    columns: int  # (token, query head) pairs in one program
+    stages: int  # n stages keep n - 1 records in shared memory
+    resident: int  # the most programs on a processor. Fewer run if the compiled kernel does not fit so often
+    prefetch: int = 0
+
+
+class Merge(NamedTuple):
+    """A program merges this many heads and channels of one token, and loads this many parts at once."""
+
+    heads: int
+    channels: int
+    parts: int
+    warps: int
+
+
+class Prefill(NamedTuple):
+    columns: int
+    tokens: int  # unquantized tokens in one tile
+    warps: int
+    stages: int
+
+
+class Settings(NamedTuple):
+    narrow: Decode  # for tasks of up to NARROW pairs per KV head
+    wide: Decode
+    few: Merge  # for steps whose few tasks each have many parts
+    many: Merge
+    prefill: Prefill
+
+
+class LayerKind(NamedTuple):
+    """All of a layer that its settings depend on."""
+
+    record: Record
+    kv_heads: int
+    group: int  # query heads per KV head
+    element_bytes: int
+
+    @property
+    def name(self) -> str:
+        heads = f"{self.kv_heads * self.group}/{self.kv_heads} x {self.record.head_dim}"
+        return f"{self.record.name}, {heads}, {8 * self.element_bytes}-bit model"
+
+
+def _prefill(kind: LayerKind, card: Card) -> Prefill:
+    large = kind.record.width > 128
+    if kind.element_bytes > 2 or card.shared_bytes < A100.shared_bytes:  # what fits 99 KiB of shared memory
+        return Prefill(32, 16, 4, 1) if large else Prefill(64, 32, 4, 1)
+    if large:  # more columns would not fit a B200's tensor memory
+        return Prefill(64, 32, 4, 2)
+    return Prefill(64, 64, 4, 2) if card.arch == A100.arch else Prefill(128, 64, 8, 2)
+
+
+def defaults(kind: LayerKind, card: Card) -> Settings:
+    width = kind.record.width
+    narrow = Decode(NARROW, 3 if kind.record.size < 20_000 else 2, MAX_RESIDENT)
+    wide = narrow._replace(columns=16) if width <= 128 else narrow
+    return Settings(narrow, wide, Merge(1, 32, 128, 4), Merge(4, width, 8, 4), _prefill(kind, card))
+
+
+def to_json(settings: Settings) -> str:
+    return json.dumps(settings)
+
+
+@cache
+def from_json(text: str) -> Settings:
+    narrow, wide, few, many, prefill = json.loads(text)
+    return Settings(Decode(*narrow), Decode(*wide), Merge(*few), Merge(*many), Prefill(*prefill))
+
+
+def alternatives(kind: LayerKind, card: Card) -> dict[str, list[Any]]:
+    """For each field of `Settings`, what is worth timing. The default comes first."""
+    usual, width = defaults(kind, card), kind.record.width
+    depths = [(2, MAX_RESIDENT), (3, MAX_RESIDENT), (3, 4), (4, MAX_RESIDENT)]
+    found: dict[str, list[Any]] = {
+        "narrow": [Decode(NARROW, *depth) for depth in depths],
+        "wide": [Decode(columns, stages, MAX_RESIDENT) for columns in (NARROW, 16) for stages in (2, 3)],
+        "few": [Merge(1, 32, 128, 4), Merge(1, 32, 64, 2), Merge(1, width, 32, 4)],
+        "many": [Merge(4, width, 8, 4), Merge(1, width, 8, 1), Merge(8, width, 4, 4)],
+        "prefill": [Prefill(64, 32, 4, 2), Prefill(64, 64, 4, 2), Prefill(128, 64, 8, 2)],
+    }
+    return {name: list(dict.fromkeys([default, *found[name]])) for name, default in usual._asdict().items()}
