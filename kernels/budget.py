@@ -28,8 +28,9 @@ MERGE_REGISTERS = 96
 def decode_loop(
     arch: int, format: str, q_heads: int, kv_heads: int, head_dim: int, tokens: int = 1
 ) -> dict[str, object]:
-    kernel = compile_step(arch, format, q_heads, kv_heads, head_dim, tokens)["decode"].kernel
-    listing = disassemble(kernel)
+    launches = compile_step(arch, format, q_heads, kv_heads, head_dim, tokens)
+    kernel = launches["decode"].kernel
+    listing, merge = disassemble(kernel), disassemble(launches["merge"].kernel)
     loop = listing.page_loop
     waits = [int(i.operands.split(",")[1], 16) for i in loop.matching("DEPBAR") if "SB0," in i.operands]
     return {
@@ -45,6 +46,10 @@ def decode_loop(
         "shared_bytes": kernel.metadata.shared,
         "copied_by_16": 16 * 32 * len(loop.matching(r"LDGSTS.*\.128")),
         "copies_left_in_flight": min(waits, default=0),
+        "clocks_a_page": loop.clocks(),
+        "clocks_outside_loops": listing.clocks_outside_loops,
+        "merge_registers": merge.registers,
+        "merge_clocks_a_pass": max(x.clocks() for x in merge.loops),
     }
 
 

@@ -16,7 +16,10 @@ from typing import NamedTuple
 from triton import knobs
 from triton.compiler import CompiledKernel
 
-_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
+_INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);[^\n]*\s*/\* (0x\w+)")
+# Clocks: round figures from published microbenchmarks. A global load counts as a miss in L1.
+_LATENCY = {"LDG": 500, "LDL": 35, "LDS": 30, "LDSM": 33, "SHFL": 25, "MUFU": 20, "S2R": 25, "LDC": 30}
+_OTHER_LATENCY, _OPERAND_READ, _BARRIER = 20, 12, 25
 _USAGE = re.compile(r"REG:(\d+) STACK:(\d+)")
 
 
@@ -25,6 +28,7 @@ class Instruction(NamedTuple):
     predicate: str
     opcode: str  # with modifiers, such as LDGSTS.E.BYPASS.128
     operands: str
+    control: int  # from its lowest bit: stall:4, yield:1, write barrier:3, read barrier:3, barriers waited for:6
 
 
 class Code(NamedTuple):
@@ -33,6 +37,18 @@ class Code(NamedTuple):
     def matching(self, pattern: str) -> list[Instruction]:
         """Instructions whose opcode starts with `pattern`, without the padding that never runs."""
         return [i for i in self.instructions if re.match(pattern, i.opcode) and i.predicate != "@!PT"]
+
+    def clocks(self) -> int:
+        """A model, not a timing: the stalls and waits that ptxas encoded, for one warp that takes no branch."""
+        now, ready = 0, [0] * 8
+        for instruction in self.instructions:
+            name, control = instruction.opcode.split(".")[0], instruction.control
+            now = max([now, *(ready[barrier] for barrier in range(6) if control >> (11 + barrier) & 1)])
+            written, read = control >> 5 & 7, control >> 8 & 7
+            ready[written] = max(ready[written], now + _LATENCY.get(name, _OTHER_LATENCY))
+            ready[read] = max(ready[read], now + _OPERAND_READ)
+            now += max(1, control & 15) + _BARRIER * (name == "BAR")
+        return now
 
     def mix(self) -> Counter[str]:
         return Counter(
@@ -45,6 +61,10 @@ class Listing(NamedTuple):
     stack_bytes: int
     code: Code
     loops: list[Code]  # innermost loops only
+
+    @property
+    def clocks_outside_loops(self) -> int:
+        return self.code.clocks() - sum(loop.clocks() for loop in self.loops)
 
     @property
     def page_loop(self) -> Code:
@@ -76,7 +96,10 @@ def serializes_products(kernel: CompiledKernel) -> bool:
 
 def disassemble(kernel: CompiledKernel) -> Listing:
     text = _dump(kernel.asm["cubin"], "-sass")
-    code = [Instruction(int(m[1], 16), (m[2] or "").strip(), m[3], m[4].strip()) for m in _INSTRUCTION.finditer(text)]
+    code = [
+        Instruction(int(m[1], 16), (m[2] or "").strip(), m[3], m[4].strip(), int(m[5], 16) >> 41)
+        for m in _INSTRUCTION.finditer(text)
+    ]
     ends = {}
     for instruction in Code(code).matching("BRA"):
         target = re.search(r"0x([0-9a-f]+)$", instruction.operands)

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from kvquant.format.layout import FORMATS
 from kvquant.kernels import backends
 
-if not torch.cuda.is_available():
+if not torch.cuda.is_available() and "KVQUANT_SIMULATED_ARCH" not in os.environ:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import product
 from typing import Annotated, Any
 
 import typer
@@ -47,6 +48,16 @@ def _show(report: dict[str, Any]) -> None:
     say("\nThe first setting of each kernel is the default. Another is kept only if it is 2% faster.")
 
 
+def _shapes(architecture: Architecture, tp: int) -> list[tuple[int, int, int]]:
+    """The head_dim, KV heads and group of each kind of layer that pages can hold."""
+    layers = [layer for layer in architecture.layers if not layer.obstacle]
+    if not layers:
+        raise NotImplementedError(f"{architecture.name} has no layer that kvquant can quantize, so nothing to tune")
+    if any(layer.q_heads % layer.kv_heads for layer in layers):
+        raise ValueError(f"--tp must leave each rank whole groups of query heads, got {tp}")
+    return list(dict.fromkeys((x.key_dim, x.kv_heads, x.q_heads // x.kv_heads) for x in layers))
+
+
 def tune(
     model: Annotated[
         str | None,
@@ -61,7 +72,7 @@ def tune(
     """Time the GPU kernels' launch settings on this card, and keep the fastest for later runs."""
     names = parse_formats(formats)
     architecture = Architecture.from_shape(*SYNTHETIC) if model is None else read_architecture(model)
-    shape = architecture.per_rank(tp).cache_arguments()
+    shapes = _shapes(architecture.per_rank(tp), tp)
 
     from kvquant.kernels import backends
     from kvquant.kernels.settings import LayerKind
@@ -76,11 +87,10 @@ def tune(
     from kvquant.kernels.triton import tuned
     from kvquant.measure import tuning
 
-    layers, heads = [], shape["num_kv_heads"]
+    layers = []
     with progress_bar() as start:
-        for name in names:
-            record = checks.parse_record(shape["head_dim"], name)
-            kind = LayerKind(record, heads, shape["num_q_heads"] // heads, precision.itemsize)
+        for (head_dim, kv_heads, group), name in product(shapes, names):
+            kind = LayerKind(checks.parse_record(head_dim, name), kv_heads, group, precision.itemsize)
             best, trials = tuning.tune(kind, precision, where, start(f"Timing {name}"))
             rows = [
                 vars(x) | {"setting": x.setting._asdict(), "kept": x.setting == getattr(best, x.field)} for x in trials

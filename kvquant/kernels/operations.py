@@ -78,10 +78,10 @@ def _are_alike(a: Storage, b: Storage) -> bool:
     )
 
 
-def flatten(backend: str, storage: Storage, schedule: Schedule) -> tuple[Tensor | str | int | bool | None, ...]:
+def flatten(backend: str, storage: Storage, schedule: Schedule) -> tuple[Any, ...]:
     """A layer's pages and recent tokens, then the arguments of `_SHARED_SCHEMA`."""
     tensors = storage.pages, storage.recent, storage.table, schedule.plan
-    chosen = None if schedule.settings is None else settings.to_json(schedule.settings)
+    chosen = None if schedule.settings is None else settings.to_numbers(schedule.settings)
     formats = storage.record.keys.name, storage.record.values.name
     return *tensors, schedule.workers, schedule.task_tokens, schedule.chunked, chosen, *formats, backend
 
@@ -89,7 +89,7 @@ def flatten(backend: str, storage: Storage, schedule: Schedule) -> tuple[Tensor 
 def _unflatten(pages: Tensor, recent: Tensor, table: Tensor, *rest: Any) -> tuple[str, Storage, Schedule]:
     plan, workers, task_tokens, chunked, chosen, keys, values, backend = rest
     storage = Storage(pages, recent, table, record_layout(recent.shape[-1], keys, values))
-    return backend, storage, Schedule(plan, workers, task_tokens, chunked, chosen and settings.from_json(chosen))
+    return backend, storage, Schedule(plan, workers, task_tokens, chunked, chosen and settings.from_numbers(chosen))
 
 
 def _fake_attend(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
@@ -122,7 +122,7 @@ def _write_pages(pages: list[Tensor], recent: list[Tensor], *shared: Any) -> Non
 
 
 _SHARED_SCHEMA = (
-    "Tensor table, Tensor(c!) plan, int workers, int task_tokens, bool chunked, str? settings, str keys, str values,"
+    "Tensor table, Tensor(c!) plan, int workers, int task_tokens, bool chunked, int[]? settings, str keys, str values,"
     " str backend"
 )
 _LAYER_SCHEMA = f"Tensor(a!) pages, Tensor(b!) recent, {_SHARED_SCHEMA}"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import json
-from functools import cache
+from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from kvquant.format.cards import A100, MAX_RESIDENT, Card
@@ -73,14 +73,17 @@ def defaults(kind: LayerKind, card: Card) -> Settings:
     return Settings(narrow, wide, Merge(1, 32, 128, 4), Merge(4, width, 8, 4), _prefill(kind, card))
 
 
-def to_json(settings: Settings) -> str:
-    return json.dumps(settings)
+def to_numbers(settings: Settings) -> list[int]:
+    return [number for part in settings for number in part]
 
 
-@cache
-def from_json(text: str) -> Settings:
-    narrow, wide, few, many, prefill = json.loads(text)
-    return Settings(Decode(*narrow), Decode(*wide), Merge(*few), Merge(*many), Prefill(*prefill))
+def from_numbers(numbers: Sequence[int]) -> Settings:
+    remaining = iter(numbers)
+
+    def take(part: Any) -> Any:
+        return part(*islice(remaining, len(part._fields)))
+
+    return Settings(take(Decode), take(Decode), take(Merge), take(Merge), take(Prefill))
 
 
 def alternatives(kind: LayerKind, card: Card) -> dict[str, list[Any]]:

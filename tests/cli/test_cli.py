@@ -12,14 +12,14 @@ from model_configs import DEEPSEEK, LLAMA_70B
 from kvquant import dense_bytes
 from kvquant.cli.app import main
 from kvquant.kernels import backends
-from kvquant.measure import timing
+from kvquant.measure import workloads
 
 SHAPE = "--layers", 80, "--kv-heads", 8, "--head-dim", 128
 
 
 @pytest.fixture
 def run(capsys, monkeypatch):
-    monkeypatch.setitem(timing.ROTATED_BYTES, "cpu", 1 << 20)
+    monkeypatch.setattr(workloads, "ROTATED_BYTES", 1 << 20)
 
     def run(*arguments, code=0):
         monkeypatch.setattr(sys, "argv", ["kvquant", *map(str, arguments)])
@@ -104,6 +104,11 @@ def test_the_help_explains_k_and_m(run):
         (("quality", MODEL, "--backend", "fast"), "backend must be"),
         (("quality", MODEL, "--text", "missing.txt"), "missing.txt"),
         (("quality", MODEL, "--tokens", "10"), "--tokens must be from 192"),
+        (("quality", MODEL, "--dtype", "int8"), "--dtype must be float32, bfloat16 or float16, got 'int8'"),
+        (("quality", MODEL, "--bits", "nan"), "--bits must be above 4 and at most 16, got nan"),
+        (("quality", MODEL, "--format", '["int4",'), "put the list in quotes"),
+        (("quality", MODEL, "--format", '["int4", "int2"]'), "format must be one of"),
+        (("tune", "--tp", "5"), "--tp must leave each rank whole groups"),
     ],
 )
 def test_bad_input_gets_one_line(run, arguments, message):
@@ -117,7 +122,7 @@ def test_bench_on_synthetic_data(run):
     ours, dense = report["results"]
     assert report["backend"] == ("triton" if DEVICE == "cuda" else "cpu")
     assert ours["dense_bytes"] == dense_bytes(32, 8, 128, 512)
-    assert ours["bytes"] == 32 * 8 * (8 * 9216 + 65_536) + 8 * 4
+    assert ours["bytes"] == 32 * 8 * (8 * 9216 + 73_728) + 8 * 4
     assert dense["gaussian_error"] < 0.01 < ours["gaussian_error"] < 0.15
     assert ours["microseconds"] > 0
     assert report["verdict"][0].startswith("Choose int4")
@@ -145,5 +150,34 @@ def test_quality(run, small_model, tmp_path):
     assert ours["kl"] > 0
     assert (len(ours["layer_errors"]), len(ours["passkey"])) == (2, 4)
     assert "<svg" in (tmp_path / "plot.svg").read_text()
-    assert re.search("reference back end.*Pass keys found", run(*options, "--backend", "reference"), re.DOTALL)
+    assert re.search(
+        "reference back end.*Pass keys found.* of 4.*(Choose|Avoid) int4",
+        run(*options, "--backend", "reference"),
+        re.DOTALL,
+    )
     assert "at most the model's 2,048 positions" in run("quality", small_model, "--tokens", "4k", code=1)
+
+
+@pytest.mark.model
+def test_quality_finds_a_list_within_its_bits_and_takes_it_back(run, small_model):
+    options = "quality", small_model, "--tokens", 256, "--windows", 1, "--trials", 0
+    printed = run(*options, "--bits", 5.9).splitlines()[-1]
+    assert sorted(json.loads(printed)) in (["int4", "int4/int8"], ["int4", "int8/int4"])
+    as_typed = [printed, printed.replace('"', ""), printed.replace('"', "\u201d").replace("]", ", ]").upper()]
+    report = json.loads(run(*options, *(x for text in as_typed for x in ("--format", text)), "--json"))
+    assert [x["format"] for x in report["results"][1:]] == [json.loads(printed)] * 3
+    assert {x["page_bits"] for x in report["results"]} == {16, 5.875}
+    assert "one entry for each of 2 layers, got 1" in run(*options, "--format", "[int4]", code=1)
+    assert "at least this model's 4.875 at INT4, got 4.5" in run(*options, "--bits", 4.5, code=1)
+
+
+@pytest.mark.model
+def test_quality_counts_the_same_bits_in_any_dtype(run, small_model):
+    options = "quality", small_model, "--tokens", 256, "--windows", 1, "--trials", 0, "--format", "int4", "--json"
+    wide, narrow = (json.loads(run(*options, "--dtype", name)) for name in ("float32", "bf16"))
+    assert (wide["dtype"], narrow["dtype"]) == ("float32", "bfloat16")
+    for report in wide, narrow:
+        bits = [x["bits_per_element"] for x in report["results"]]
+        assert bits == pytest.approx([16, 4.875 + 16 * 144 / 256], abs=0.01)
+        errors = report["results"][1]["layer_errors"]
+        assert [errors[str(layer)] for layer in report["ranked_layers"]] == sorted(errors.values(), reverse=True)

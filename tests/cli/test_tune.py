@@ -43,7 +43,7 @@ def test_caches_use_what_the_command_found(card, tmp_path, monkeypatch):
     usual = settings.defaults(KIND, card)
     assert launched_settings() == usual.narrow
     monkeypatch.setattr(tuning, "winner", lambda trials: [x for x in trials if not x.fault][-1])
-    (tmp_path / "config.json").write_text(json.dumps(config("llama", 1, 4, 1, 32)))
+    (tmp_path / "config.json").write_text(json.dumps(config("llama", 1, 4, 1, 128)))
     result = CliRunner().invoke(app, ["tune", str(tmp_path), "--format", "int4", "--json"], catch_exceptions=False)
     (layer,) = json.loads(result.stdout)["layers"]
     assert {trial["field"] for trial in layer["trials"]} == set(usual._fields)

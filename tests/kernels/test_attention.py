@@ -1,5 +1,8 @@
 """Attention against float64 over the same stored values, and against unquantized attention."""
 
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 from harness import (
@@ -17,7 +20,9 @@ from harness import (
     store,
 )
 
-from kvquant import merge_attention
+from kvquant import merge_attention, ops
+from kvquant.kernels.settings import Decode, Merge, Prefill
+from kvquant.kernels.triton import compiled as launching
 
 
 def filled(cache, *lengths):
@@ -156,3 +161,20 @@ def test_a_sequence_is_blind_to_neighbours_unused_memory_and_page_order(backend,
     first = run(0, 1, 1.0)
     assert first[0][0].isfinite().all()
     assert same(first, run(0xFF, 2, torch.nan))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_launch_settings_that_are_passed_in_are_used_and_change_no_result(compiled, backend):
+    torch._dynamo.reset()
+    cache = make_cache(backend, heads=1, dim=48)
+    (seq,), layer, (q, k, v) = filled(cache, 700), cache.layers[0], peaked(cache, 1, group=3)
+    want, _, spread = attention(q, *(torch.cat(x) for x in zip(layer.read(seq), (k, v), strict=True)))
+    decode, merge = Decode(16, 2, 8), Merge(2, 16, 2, 1)
+    settings = ops.Settings(decode, decode, merge, merge, Prefill(64, 32, 4, 1))
+    plan = ops.make_plan(layer.storage, backend=backend, settings=settings)
+    ops.plan_step(plan, [0], [700], [1])
+    attend = partial(ops.attend, q, k, v, layer.storage, plan, defer_pages=True, backend=backend)
+    with mock.patch.object(launching, "run", wraps=launching.run) as run:
+        out = (torch.compile(lambda: attend(), fullgraph=True, backend="eager") if compiled else attend)()
+    assert_rows_close(out, want, spread)
+    assert [call.args[0].spec.tile for call in run.call_args_list] == [decode, merge] * (backend == "triton")

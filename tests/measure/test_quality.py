@@ -62,7 +62,7 @@ def test_the_short_protocol(smol, monkeypatch):
         "peer": lambda: emulated_cache(30, SCHEMES["Hadamard + q4_0"], False)
     }
     kl = {result.name: 1e3 * result.kl for result in compare(model, windows, caches)}
-    assert 0 < kl["int8"] <= 0.02 < kl["fp8"] <= 0.7 < kl["int4"] <= min(3.6, kl["peer"] / 2)
+    assert 0 < kl["int8"] <= 0.007 < kl["fp8"] <= 0.3 < kl["int4"] <= min(1.8, kl["peer"] / 4)
 
 
 @pytest.mark.model

@@ -3,7 +3,9 @@
 import csv
 
 import pytest
-from harness import DEVICE, run_python
+from harness import DEVICE, MODEL, run_python
+
+from kvquant.measure.models import read_text
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="on a GPU, run the benchmarks themselves")
 
@@ -66,3 +68,13 @@ def test_a_short_soak():
 
 def test_the_host_benchmarks_run():
     assert " passed" in run_python("-m", "pytest", "-q", "benchmarks", "--benchmark-disable", "-k", "small or 1024")
+
+
+@pytest.mark.model
+def test_long_context(tmp_path):
+    (tmp_path / "text").write_text(read_text(None)[:20_000], encoding="utf-8")
+    options = "--model", MODEL, "--tokens", 1024, "--scored", 70, "--only", "kvquant int8$", "--out", tmp_path
+    run_python("benchmarks/long_context.py", tmp_path / "text", *options)
+    exact, ours = rows(tmp_path / "long-smollm2-135m-instruct-1024.csv")
+    assert 0 == float(exact["kl_millinats"]) < float(ours["kl_millinats"]) < 0.05
+    assert float(ours["probability"]) == pytest.approx(float(exact["probability"]), abs=0.01)

@@ -23,6 +23,7 @@ from kvquant.kernels.triton.merge import merge
 from kvquant.kernels.triton.prefill import prefill
 
 OVERLAPPING_ARCH = 90
+MERGE_PASSES = 3  # tasks with more parts than the merge for many loads in as many passes get the one for few
 LAYERS_PER_LAUNCH = 128  # their addresses are the kernel's arguments, which may take 4 KiB
 # Fusing multiplies into adds would make the stored scales depend on the compiler's choices.
 _UNFUSED = {"enable_fp_fusion": False}
@@ -89,9 +90,11 @@ def attend(inputs: Inputs, storage: Storage, schedule: Schedule, options: Option
         tiles = -(-task_tokens * group // split.columns)
         resident = min(split.resident, _resident(kernel.registers, kernel.shared_bytes, card))
         workers = max(1, min(schedule.workers, card.processors * resident // (kv_heads * tiles)))
+        join = settings.few if workers > MERGE_PASSES * settings.many.parts * tasks else settings.many
+        if tasks == 1 and workers > join.parts:
+            workers -= workers % join.parts  # a few more parts would cost the merge another pass
         compiled.run(kernel, (kv_heads, tiles, workers), *args)
 
-        join = settings.few if workers > settings.many.parts * tasks else settings.many
         args = *call, options, outputs, scratch, rows, workers, task_tokens
         kernel = compiled.find(merge, known, spec_for(record, kv_heads, group, join, overlaps), args, join.warps)
         compiled.run(kernel, (tasks * task_tokens, -(-q_heads // join.heads), -(-head_dim // join.channels)), *args)

@@ -33,23 +33,29 @@ class Task(NamedTuple):
 
 
 @triton.jit
+def _load_now(ptr: tl.tensor) -> tl.tensor:
+    """ptxas would move a plain load into the branch that first needs it, where it costs a wait of its own."""
+    return tl.load(ptr, volatile=True)
+
+
+@triton.jit
 def load_task(plan_ptr: tl.tensor, index: tl.tensor, rows: tl.tensor) -> Task:
     """A sequence that q has too few `rows` for gets a count of 0, so nothing reads past the inputs."""
     ptr = plan_ptr + (index + 1) * WIDTH
-    count, offset, row = tl.load(ptr + COUNT), tl.load(ptr + OFFSET), tl.load(ptr + ROW)
+    count, offset, row = _load_now(ptr + COUNT), _load_now(ptr + OFFSET), _load_now(ptr + ROW)
     return Task(
-        tl.load(ptr + SLOT),
-        tl.load(ptr + LENGTH),
+        _load_now(ptr + SLOT),
+        _load_now(ptr + LENGTH),
         tl.where(row - offset + count <= rows, count, 0),
         offset,
         row,
-        tl.load(ptr + FIRST_PAGE),
-        tl.load(ptr + PAGED),
-        tl.load(ptr + UNIT),
-        tl.load(ptr + WIDTH + UNIT),
-        tl.load(plan_ptr + APPEND),
-        tl.load(ptr + TABLE_ROW),
-        tl.load(plan_ptr + REACH),
+        _load_now(ptr + FIRST_PAGE),
+        _load_now(ptr + PAGED),
+        _load_now(ptr + UNIT),
+        _load_now(ptr + WIDTH + UNIT),
+        _load_now(plan_ptr + APPEND),
+        _load_now(ptr + TABLE_ROW),
+        _load_now(plan_ptr + REACH),
     )
 
 

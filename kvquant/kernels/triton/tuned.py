@@ -51,7 +51,7 @@ def _parse(text: str, kind: LayerKind, card: Card) -> Settings:
     saved = json.loads(text)
     if saved["kernels"] != _digest_of_kernels():
         raise ValueError("it was made for another release of the kernels")
-    chosen = settings.from_json(json.dumps(saved["settings"]))
+    chosen = settings.from_numbers([number for part in saved["settings"] for number in part])
     known = settings.alternatives(kind, card)
     for name, part in chosen._asdict().items():
         if part not in known[name] or any(type(number) is not int for number in part):
