@@ -130,7 +130,7 @@ class PagedQuantCache:
         return memory.report(self.layers, self._settled(), self._step.device_bytes + self._scratch.nbytes)
 
     def tensors(self) -> list[Tensor]:
-        """The device tensors that steps read and write. They move only when the cache grows."""
+        """The device tensors that steps read and write. Those that a graph holds move only when the cache grows."""
         self._settled()
         own = [tensor for layer in self.layers for tensor in (layer.storage.pages, layer.storage.recent)]
         return (

@@ -64,10 +64,14 @@ def attend(
     workspace: chunks.Workspace | None = None,
 ) -> None:
     """Attend and keep the tokens. Without `writes`, the step has no chunk, and leaves its pages to `write_pages`."""
-    backend = load(name)
-    if schedule.chunks and chunks.can_attend(results.out, storage.pages.shape[1], schedule.chunks, options, results):
+    backend, (out, lse, _) = load(name), results
+    if (
+        schedule.chunks
+        and chunks.can_attend(out, schedule.chunks, options, lse)
+        and chunks.is_faster(name, out, storage.pages.shape[1], schedule.chunks)
+    ):
         backend.attend(inputs, storage, schedule._replace(chunked=False), options, results)
-        chunks.attend(backend, inputs, storage, schedule.chunks, options.scale, results.out, workspace)
+        chunks.attend(backend, inputs, storage, schedule.chunks, options.scale, out, workspace)
     else:
         backend.attend(inputs, storage, schedule, options, results)
     if writes:

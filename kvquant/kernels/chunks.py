@@ -7,6 +7,7 @@ each block's result is merged by its log-sum-exp.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import groupby
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from kvquant.format.layout import PAGE
 from kvquant.format.sizes import WORKSPACE_TOKENS, pages_for
-from kvquant.kernels.calls import Backend, Entry, Inputs, Options, Results, Storage
+from kvquant.kernels.calls import Backend, Entry, Inputs, Options, Storage
 from kvquant.kernels.reference.tokens import read_recent
 
 # Given the bytes that would serve best, it returns some, as uint8. They hold at least one page.
@@ -25,16 +26,29 @@ GPU_TOKENS = 256  # with as many in the mean chunk, the products outlast those l
 CPU_PAIRS = 2048  # (token, query head) pairs per KV head, from which widening is a small part of the time
 
 
-def can_attend(q: Tensor, kv_heads: int, chunks: Sequence[Entry], options: Options, results: Results) -> bool:
+@cache
+def _cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether this CPU has matrix units for it."""
+    return dtype == torch.bfloat16 and bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
+def can_attend(q: Tensor, chunks: Sequence[Entry], options: Options, lse: Tensor | None) -> bool:
     """SDPA has none of the options, and on a GPU it has no fused kernel for fp32 groups."""
-    if results.lse is not None or any(x is not None for x in (options.softcap, options.sinks, options.slopes)):
+    if lse is not None or any(x is not None for x in (options.softcap, options.sinks, options.slopes)):
         return False
     if options.window is not None and any(x.length + x.tokens > options.window for x in chunks):
         return False
+    return q.is_cpu or (q.is_cuda and q.dtype != torch.float32)
+
+
+def is_faster(backend: str, q: Tensor, kv_heads: int, chunks: Sequence[Entry]) -> bool:
+    """Than the back end's own way. For first prompts it always is."""
     counts = [x.tokens for x in chunks if x.length]
     if q.is_cuda:
-        return q.dtype != torch.float32 and (len(counts) <= FEW_CHUNKS or sum(counts) >= GPU_TOKENS * len(counts))
-    return q.is_cpu and sum(counts) * (q.shape[1] // kv_heads) >= CPU_PAIRS * len(counts)
+        return len(counts) <= FEW_CHUNKS or sum(counts) >= GPU_TOKENS * len(counts)
+    if backend == "cpu" and not _cpu_multiplies(q.dtype):
+        return not counts  # its loop multiplies 16-bit integers, which is faster than dense attention in floats
+    return sum(counts) * (q.shape[1] // kv_heads) >= CPU_PAIRS * len(counts)
 
 
 def _flash(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
@@ -59,7 +73,7 @@ def _attend_to_themselves(inputs: Inputs, rows: slice, batch: int, scale: float)
     q, k, v = (x[rows].contiguous().unflatten(0, (batch, -1)).transpose(1, 2) for x in inputs if x is not None)
     spoiled = _nan_if_spoiled(k, (2, 3)) + _nan_if_spoiled(v, (2, 3))
     spoiled = spoiled.repeat_interleave(q.shape[1] // k.shape[1], 1) + _nan_if_spoiled(q, (3,))
-    if q.is_cpu:  # most CPUs have no products of 16-bit floats
+    if q.is_cpu and not _cpu_multiplies(q.dtype):
         q, k, v = q.float(), k.float(), v.float()
     return *_flash(q, k, v, True, scale), spoiled
 
@@ -83,14 +97,16 @@ def _cached_blocks(backend: Backend, storage: Storage, chunk: Entry, workspace: 
         yield space[:, :, : end - start]
 
 
-def _add_blocks(q: Tensor, out: Tensor, lse: Tensor, blocks: Iterator[Tensor], scale: float) -> Tensor:
-    out = out.float()
+def _add_blocks(q: Tensor, out: Tensor, lse: Tensor, blocks: Iterator[Tensor], kv_heads: int, scale: float) -> Tensor:
+    """q and `out` are [heads, tokens, head_dim]. No mask applies, so a group's heads count as more rows of one head."""
+    rows = 1, kv_heads, -1, q.shape[2]
+    folded, total, lse = q.reshape(rows).contiguous(), out.reshape(rows).float(), lse.reshape(rows[:3])
     for block in blocks:
-        part, part_lse = _flash(q, block[:1], block[1:], False, scale)
+        part, part_lse = _flash(folded, block[:1], block[1:], False, scale)
         share = torch.sigmoid(part_lse - lse)[..., None]
-        out.mul_(1 - share).addcmul_(part, share)
+        total.mul_(1 - share).addcmul_(part, share)
         lse = torch.logaddexp(lse, part_lse)
-    return out
+    return total.reshape(q.shape)
 
 
 def _batches(chunks: Sequence[Entry]) -> Iterator[list[Entry]]:
@@ -121,6 +137,6 @@ def attend(
             rows = slice(chunk.row, chunk.row + len(batch) * chunk.tokens)
             result, lse, spoiled = _attend_to_themselves(inputs, rows, len(batch), scale)
             if chunk.length:
-                q = inputs.q[rows].contiguous().transpose(0, 1)[None]
-                result = _add_blocks(q, result, lse, _cached_blocks(backend, storage, chunk, workspace), scale)
+                q, blocks = inputs.q[rows].transpose(0, 1), _cached_blocks(backend, storage, chunk, workspace)
+                result = _add_blocks(q, result[0], lse, blocks, storage.pages.shape[1], scale)
             torch.add(result, spoiled, out=out[rows].unflatten(0, (len(batch), -1)).transpose(1, 2))

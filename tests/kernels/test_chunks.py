@@ -8,12 +8,13 @@ from harness import add, checked_step, contents, make_cache, peaked, qkv, same, 
 
 from kvquant import PagedQuantCache, dense_bytes
 from kvquant.kernels import chunks
+from kvquant.kernels.calls import Entry
 
 
 @pytest.fixture(autouse=True)
 def blocks(monkeypatch):
     """Every chunk counts as long, and a block is two pages. It gives the number of blocks so far."""
-    monkeypatch.setattr(chunks, "CPU_PAIRS", 0)
+    monkeypatch.setattr(chunks, "is_faster", lambda *args: True)
     monkeypatch.setattr(chunks, "WORKSPACE_TOKENS", 128)
     monkeypatch.setattr(chunks, "_flash", flash := mock.Mock(wraps=chunks._flash))
     return lambda: sum(not call.args[3] for call in flash.call_args_list)
@@ -74,3 +75,15 @@ def test_under_a_budget_the_workspace_is_reserved(backend, blocks):
     checked_step(cache, {seq: 40}, *qkv(cache, 40))
     assert blocks() >= 3
     assert cache.memory().allocated_bytes == before <= 1 << 17
+
+
+@pytest.mark.parametrize(
+    ("backend", "matrix_units", "tokens", "wanted"),
+    [("cpu", False, 600, False), ("cpu", True, 600, True), ("cpu", True, 100, False), ("reference", False, 600, True)],
+)
+def test_a_cpu_widens_where_that_is_faster(backend, matrix_units, tokens, wanted, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(chunks, "_cpu_multiplies", lambda dtype: matrix_units)
+    q, prompt = torch.empty(tokens, 4, 32), Entry(0, 0, tokens, 0, 0, 0, 0, 0, 0, 1)
+    assert chunks.is_faster(backend, q, 1, [prompt])
+    assert chunks.is_faster(backend, q, 1, [prompt, prompt._replace(length=500)]) == wanted
