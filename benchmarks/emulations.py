@@ -65,18 +65,19 @@ def our_recent_tokens(before: int, after: int) -> tuple[int, int]:
 
 
 class Scheme(NamedTuple):
-    bits: float  # at head_dim 64, without exact tokens
+    code_bits: float  # per element, with the scales of any groups that have a fixed size
+    token_bits: int  # the scales of a whole head
     keys: Rounding
     values: Rounding
     policy: Callable[[int, int], tuple[int, int]] = no_exact_tokens
 
 
 SCHEMES = {
-    "static FP8": Scheme(8, static_fp8, static_fp8),
-    "per-token INT8": Scheme(8.25, symmetric_int8, symmetric_int8),
-    "per-token INT4": Scheme(4.5, lambda x: asymmetric(x, 4), lambda x: asymmetric(x, 4)),
-    "Hadamard + q4_0": Scheme(4.5, hadamard_q4_0, hadamard_q4_0),
-    "KIVI": Scheme(4.5, kivi_keys, kivi_values, kivi_residual),
+    "static FP8": Scheme(8, 0, static_fp8, static_fp8),
+    "per-token INT8": Scheme(8, 16, symmetric_int8, symmetric_int8),
+    "per-token INT4": Scheme(4, 32, lambda x: asymmetric(x, 4), lambda x: asymmetric(x, 4)),
+    "Hadamard + q4_0": Scheme(4.5, 0, hadamard_q4_0, hadamard_q4_0),
+    "KIVI": Scheme(4.5, 0, kivi_keys, kivi_values, kivi_residual),
 }
 
 
@@ -92,7 +93,9 @@ class EmulatedLayer(DynamicLayer):
         both = super().update(key_states, value_states)
         if before:
             ends = (our_recent_tokens if self.ours else self.scheme.policy)(before, self.get_seq_length())
-            for x, rounding, start, end in zip(both, self.scheme[1:3], self.rounded, ends, strict=True):
+            for x, rounding, start, end in zip(
+                both, (self.scheme.keys, self.scheme.values), self.rounded, ends, strict=True
+            ):
                 if end > start:
                     skip = int(self.ours and start == 0)  # the first token, the usual sink, stays exact
                     x[:, :, start + skip : end] = rounding(x[:, :, start:end].float())[:, :, skip:]

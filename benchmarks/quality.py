@@ -50,20 +50,16 @@ def with_key_offsets(make: Any, channels: tuple[int, ...] = (7, 30, 50), offset:
     return cache
 
 
-def page_bits(model: Any, format: str) -> float:
-    head_dim = read_architecture(model.config).layers[0].key_dim
-    return checks.parse_record(head_dim, format).bits
-
-
 def candidates(model: Any) -> list[tuple[str, float, bool, Any]]:
     """Name, bits, whether it must decode token by token to be itself, and how to make it."""
-    ours = kvquant_caches(model, [CONTROL, *OURS])
+    ours, head_dim = kvquant_caches(model, [CONTROL, *OURS]), read_architecture(model.config).layers[0].key_dim
     found = [(CONTROL, 16.0, False, ours[CONTROL])]
-    found += [(f"kvquant {name}", page_bits(model, name), False, ours[name]) for name in OURS]
+    found += [(f"kvquant {name}", checks.parse_record(head_dim, name).bits, False, ours[name]) for name in OURS]
     for name, scheme in SCHEMES.items():
         make = partial(emulated_cache, model.config.num_hidden_layers, scheme)
-        found.append((f"{name} (emulated)", scheme.bits, scheme.policy is not no_exact_tokens, partial(make, False)))
-        found.append((f"{name} (emulated, our exact tokens)", scheme.bits, False, partial(make, True)))
+        bits = scheme.code_bits + scheme.token_bits / head_dim
+        found.append((f"{name} (emulated)", bits, scheme.policy is not no_exact_tokens, partial(make, False)))
+        found.append((f"{name} (emulated, our exact tokens)", bits, False, partial(make, True)))
     return [
         *found,
         ("transformers QuantizedCache", 4.5, True, partial(QuantizedCache, "quanto", model.config, nbits=4)),

@@ -36,7 +36,7 @@ _COMPARISONS = {
 _COMPARISONS |= {f"{name}u": _COMPARISONS[name] | 8 for name in ("lt", "eq", "le", "gt", "ne", "ge")}
 _MODES = {"shfl": ["idx", "bfly", "up"], "redux": ["add", "min", "max"], "shf": ["l", "r"]}
 # Launches run one after another, and products at once.
-_NO_EFFECT = "fence", "bar.warp", "griddepcontrol", "prefetch", "wgmma.fence", "wgmma.commit", "wgmma.wait"
+_NO_EFFECT = "fence", "bar.warp", "griddepcontrol", "wgmma.fence", "wgmma.commit", "wgmma.wait"
 _UNKNOWN_MODIFIERS = {"rni", "rmi", "rpi", "rz", "sat", "local", "f64"}
 _PARAMETER_FORMATS = {"u64": "Q", "b64": "Q", "u32": "I", "b32": "I", "s32": "I", "f32": "I"}
 

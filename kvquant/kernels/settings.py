@@ -16,7 +16,6 @@ class Decode(NamedTuple):
     columns: int  # (token, query head) pairs in one program
     stages: int  # n stages keep n - 1 records in shared memory
     resident: int  # the most programs on a processor. Fewer run if the compiled kernel does not fit so often
-    prefetch: int = 0
 
 
 class Merge(NamedTuple):

@@ -10,7 +10,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kvquant.kernels.triton.arguments import BLOCK, PAGE
+from kvquant.kernels.triton.arguments import BLOCK, INTERPRETED, PAGE
 
 
 @triton.jit
@@ -131,13 +131,24 @@ def store_field(ptr: tl.tensor, x: tl.tensor, USED: tl.constexpr) -> None:
 
 
 @triton.jit
+def _every_other_byte(word: tl.tensor, ODD: tl.constexpr) -> tl.tensor:
+    """As two 16-bit halves. LLVM would take the halves apart to mask them, at two and a half times the instructions."""
+    if INTERPRETED:
+        x = (word >> (8 if ODD else 0)) & 0x00FF00FF
+    else:
+        PERMUTE: tl.constexpr = "prmt.b32 $0, $1, 0, 0x4341;" if ODD else "prmt.b32 $0, $1, 0, 0x4240;"
+        x = tl.inline_asm_elementwise(PERMUTE, "=r,r", [word], tl.uint32, is_pure=True, pack=1)
+    return x
+
+
+@triton.jit
 def _unpack(word: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """Words [rows, words] to fp16 [rows, words, planes, 2] by masking alone, two codes per instruction.
 
     An integer code is already an fp16 subnormal. `code_scale` has the factor that each plane lacks.
     """
-    high = word >> 8
     if FORMAT.bits == 4:
+        high = word >> 8
         x = tl.join(tl.join(word & 0x000F000F, high & 0x000F000F), tl.join(word & 0x00F000F0, high & 0x00F000F0))
     elif FORMAT.floating:
         x = tl.join(
@@ -145,7 +156,7 @@ def _unpack(word: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
             ((word >> 1) & 0x3F803F80) | (word & 0x80008000),
         )
     else:
-        x = tl.join(word & 0x00FF00FF, high & 0x00FF00FF)
+        x = tl.join(_every_other_byte(word, False), _every_other_byte(word, True))
     return tl.reshape(_halves(x), (word.shape[0], word.shape[1], FORMAT.planes, 2))
 
 

@@ -70,12 +70,7 @@ def _attend_pages(
     RECORD: tl.constexpr = SPEC.record
     COLUMNS: tl.constexpr = SPEC.tile.columns
     ahead = load_page_id(call, task, first, True)
-    q = load_placed_queries(call, queries, RECORD)
-    if SPEC.tile.prefetch:
-        first_ptr, _valid = record_ptr(call, ahead, head, SPEC)
-        lines = first_ptr + tl.minimum(tl.arange(0, RECORD.width) * 128, RECORD.size - 1)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)
-    q = stack_queries(q)
+    q = stack_queries(load_placed_queries(call, queries, RECORD))
 
     peak, _, acc = empty_softmax(COLUMNS, RECORD.width, 0)
     total, zero_total = tl.zeros((8, COLUMNS), tl.float32), tl.zeros((8, COLUMNS), tl.float32)
