@@ -21,7 +21,7 @@ from sass import disassemble, serializes_products
 
 from kvquant.format.layout import PAGE
 
-BUDGETS = {"int4": 2.5, "int8": 2.5, "fp8": 3.5}  # instructions per element, at head_dim 128 under Triton 3.6
+BUDGETS = {"int4": 2.5, "int8": 2.9, "fp8": 3.5}  # instructions per element, at head_dim 128 under Triton 3.6
 MERGE_REGISTERS = 96
 
 

@@ -36,17 +36,21 @@ def cancelling(cache, tokens, group):
     direction = torch.nn.functional.normalize(torch.randn(64), dim=0)
     k, v = torch.randn(2, tokens, 1, 64)
     k -= (k @ direction)[..., None] * direction
-    return [x.to(cache.device) for x in (torch.randn(tokens, group, 64) + 800 * direction, k, v)]
+    return [x.to(cache.device, cache.dtype) for x in (torch.randn(tokens, group, 64) + 800 * direction, k, v)]
 
 
-@pytest.mark.parametrize("counts", [[288], [60, 4, 63, 1, 50, 14, 60, 16, 20]], ids=["prompt", "decoding"])
-def test_keys_that_cancel_a_large_query_keep_the_formats_error(backend, fmt, counts):
-    cache = make_cache(backend, fmt, heads=1, dtype=torch.float32)
-    q, k, v = tensors = cancelling(cache, 292, group=8)
-    want = attention(q[-4:], k, v)[0]
-    rounded, nearest = feed(cache, cache.add_sequence(), tensors, counts), add(cache, k[:-4], v[:-4])
-    assert error(step(cache, {rounded: 4}, q[-4:], k[-4:], v[-4:]), want) < FORMAT_ERROR[fmt]
-    assert error(step(cache, {nearest: 4}, q[-4:], k[-4:], v[-4:]), want) > 5 * FORMAT_ERROR[fmt]
+@pytest.mark.parametrize(
+    ("counts", "asked", "dtype"),
+    [([288], 4, torch.float32), ([288], 20, torch.float32), ([60, 4, 63, 1, 50, 14, 60, 16, 20], 4, torch.float16)],
+    ids=["prompt", "chunk", "decoding"],
+)
+def test_keys_that_cancel_a_large_query_keep_the_formats_error(backend, fmt, counts, asked, dtype):
+    cache = make_cache(backend, fmt, heads=1, dtype=dtype)
+    q, k, v = tensors = cancelling(cache, 288 + asked, group=8)
+    last, want = [x[288:] for x in tensors], attention(q[288:], k, v)[0]
+    rounded, nearest = feed(cache, cache.add_sequence(), tensors, counts), add(cache, k[:288], v[:288])
+    assert error(step(cache, {rounded: asked}, *last), want) < FORMAT_ERROR[fmt]
+    assert error(step(cache, {nearest: asked}, *last), want) > 5 * FORMAT_ERROR[fmt]
 
 
 def seen_error(cache, seq, q, k):

@@ -16,7 +16,7 @@ import triton.language as tl
 
 from kvquant.kernels.triton.arguments import BLOCK, PAGE
 from kvquant.kernels.triton.codec import code_scale, load_key_codes, load_key_scales, rotation_matrix, stack_blocks
-from kvquant.kernels.triton.numerics import multiply_add, power_of_two
+from kvquant.kernels.triton.numerics import multiply_add, power_of_two, split_fp16
 from kvquant.kernels.triton.softmax import normalize_queries
 
 
@@ -56,6 +56,26 @@ def _row_product(row: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _in_parts(x: tl.tensor, QUERIES: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
+    """Stacked fp32 queries as fp16. With two parts, what the rounding loses follows as further queries."""
+    high, low = split_fp16(x)
+    if PARTS == 2:
+        SHAPE: tl.constexpr = (x.shape[0] // QUERIES, 1, QUERIES, BLOCK)
+        both = tl.where(tl.arange(0, 2)[None, :, None, None] == 0, tl.reshape(high, SHAPE), tl.reshape(low, SHAPE))
+        high = tl.reshape(both, (2 * x.shape[0], BLOCK))
+    return high
+
+
+@triton.jit
+def _add_parts(x: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
+    """[rows, PARTS * queries] to [rows, queries]."""
+    if PARTS == 2:
+        high, low = tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+        x = high + low
+    return x
+
+
+@triton.jit
 def stack_queries(q: tl.tensor) -> Stacked:
     unit, high, low = normalize_queries(q)
     # Multiplying by the identity leaves them in the tensor cores' layout, so the loop need not convert them.
@@ -83,7 +103,10 @@ def page_scores(ptr: tl.tensor, q: Stacked, FP32: tl.constexpr, RECORD: tl.const
         lost = multiply_add(q.low, gain, lost)
     matrix = _unstack(q.matrix * inverse.to(tl.float16), BLOCK, False)
     rotated = tl.dot(gained, matrix, tl.dot(lost, matrix))
-    folded = (rotated * _per_query(_product_order(tl.reshape(step, (BLOCKS, BLOCK))), QUERIES)).to(tl.float16)
+    folded = rotated * _per_query(_product_order(tl.reshape(step, (BLOCKS, BLOCK))), QUERIES)
+    # Where keys cancel a large query, rounding it to fp16 would show beside the error of INT8.
+    PARTS: tl.constexpr = 2 if FP32 or (RECORD.keys.bits == 8 and not RECORD.keys.floating) else 1
+    folded = _in_parts(folded, QUERIES, PARTS)
 
     offset = _row_product(zero, _unstack(q.high, QUERIES, False))
     if FP32:
@@ -91,9 +114,9 @@ def page_scores(ptr: tl.tensor, q: Stacked, FP32: tl.constexpr, RECORD: tl.const
     if RECORD.keys.mid != 0:
         # The centre is removed with the rounded operand that the codes meet, so that the roundings cancel.
         centre = tl.full(zero.shape, -RECORD.keys.mid, tl.float16)
-        offset = tl.fma(_row_product(centre, _unstack(folded, QUERIES, False)), unit, offset)
+        centred = _row_product(centre, _unstack(folded, PARTS * QUERIES, False))
+        offset = tl.fma(_add_parts(centred, PARTS), unit, offset)
     offset = tl.broadcast_to((offset * q.unit[None, :])[None, :, :], (PAGE // 16, 16, QUERIES))
     scale = code_scale(False, RECORD)[:, None] * (q.unit * unit)[None, :]
-    return tl.fma(
-        tl.dot(load_key_codes(ptr, RECORD), _unstack(folded, QUERIES, True)), scale, tl.reshape(offset, (PAGE, QUERIES))
-    )
+    score = tl.dot(load_key_codes(ptr, RECORD), _unstack(folded, PARTS * QUERIES, True))
+    return tl.fma(_add_parts(score, PARTS), scale, tl.reshape(offset, (PAGE, QUERIES)))

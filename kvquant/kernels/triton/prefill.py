@@ -60,7 +60,11 @@ def _page_scores(
     step_unit, step = _normalized(step)
     gain_unit, gain = _normalized(gain)
     code = _whole_codes(load_key_codes(ptr, RECORD), code_scale(False, RECORD)[:, None]) - RECORD.keys.mid
-    k, k_low = split_fp16(rotate_fast(code * step[None, :], matrix) * gain.to(tl.float32)[None, :])
+    stepped = code * step[None, :]
+    rotated = rotate_fast(stepped, matrix)
+    if FP32:
+        rotated += rotate_fast(multiply_add(code, step[None, :], -stepped), matrix)
+    k, k_low = split_fp16(rotated * gain.to(tl.float32)[None, :])
 
     zeros = tl.broadcast_to(zero[:, None], (RECORD.width, 16))
     offset, score = tl.dot(q, zeros), tl.dot(q, tl.trans(k))
