@@ -47,8 +47,8 @@ def _merge_parts(
 @triton.jit
 def _keep(call: Call, task: Task, token: tl.tensor, heads: tl.tensor, channel: tl.tensor, SPEC: tl.constexpr) -> None:
     """The slots lie further back than any read of the step, so the decode kernel may still be running."""
-    position, head = task.length + task.offset + token, (heads // SPEC.group)[:, None]
-    live = (heads < SPEC.q_heads)[:, None]
+    head, live = (heads // SPEC.group)[:, None], (heads < SPEC.q_heads)[:, None]
+    position = tl.zeros_like(head) + (task.length + task.offset + token)
     keep_tokens(call, task, head, position, channel[None, :], live & (heads[:, None] == head * SPEC.group), SPEC)
     sampled = live & (heads[:, None] == sampled_head(head, position, SPEC.group))
     keep_query(call, task, head, position, channel[None, :], sampled, SPEC.group, SPEC)

@@ -72,8 +72,8 @@ def load_sampled(
     """The same for sampled queries. A `group` of 0 says that the step has none, and they count as zero."""
     recent = _query_ptr(call, task, head, position, SPEC) + channel
     fresh = _input_ptr(call.q, task, sampled_head(head, position, group), position, channel)
-    old = position < task.length
-    return tl.load(tl.where(old, recent, fresh), mask=mask & (old | (group > 0)), other=0.0)
+    known = position < task.length + tl.where(group > 0, task.count, 0)
+    return tl.load(tl.where(position < task.length, recent, fresh), mask=mask & known, other=0.0)
 
 
 @triton.jit
@@ -86,7 +86,7 @@ def keep_tokens(
     wanted: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
-    """Put new tokens in the ring. `head` or `position` is a column, and so is `wanted`."""
+    """Put new tokens in the ring. `position` and `wanted` are columns, and `head` may be one."""
     mask = wanted & (channel < SPEC.record.head_dim)
     k = tl.load(_input_ptr(call.k, task, head, position, channel), mask=mask)
     v = tl.load(_input_ptr(call.v, task, head, position, channel), mask=mask)
