@@ -19,6 +19,7 @@ import torch
 from kvquant.measure.timing import Timing, Workload, hardware_name, measure_together
 from kvquant.measure.workloads import Problem, attend_densely, fastest_sdpa_step, kvquant_step
 
+IDENTITY = "kernel", "format", "batch", "context", "q_heads", "kv_heads", "head_dim", "tokens"
 CPU = torch.device("cpu")
 
 
@@ -111,7 +112,8 @@ def main() -> None:
         rows += [describe(case, name, timing, error, dense) for name, (timing, error) in results.items()]
         ratios = (f"{' '.join(name)} {dense / timing.median:.2f}x" for name, (timing, _) in results.items())
         print(f"{len(case.lengths)} x {case.lengths[0]}, {case.heads}, {dense:,.0f} us:", ", ".join(ratios), flush=True)
-        checkout.write_csv(args.out / "cpu-decode.csv", rows)
+        path = args.out / "cpu-decode.csv"
+        checkout.write_csv(path, checkout.merged(checkout.read_csv(path), rows, IDENTITY), quiet=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Host time of every public call, small and large: python -m pytest benchmarks
 
 "large" has ten times the sequences, each ten times as long. Attention runs on the CPU back end, except
-in `test_triton_layer_call`, where the real launcher runs and the driver is a stand-in.
+in the last two tests, where the real launcher runs and the driver is a stand-in.
 """
 
 import sys
@@ -139,16 +139,23 @@ def test_plan_step_and_check_tables(benchmark, filled):
     benchmark(lambda: (ops.plan_step(plan, *lists), ops.check_tables(layer, plan)))
 
 
+def offline(arch):
+    sys.path.insert(0, str(checkout.ROOT / "kernels"))
+    import offline
+
+    return offline.offline(arch)
+
+
 def pretend_to_run(cache):
     """As if every layer had been called."""
     for layer in cache._step.layers:
         cache._step.report(layer, cache.layers[0].plan.tokens)
 
 
-def ragged_decode(layers, context, backend):
+def ragged_decode(layers, heads, context):
     """64 sequences that fill pages at different steps. The pool's memory is never touched."""
     cache = PagedQuantCache(
-        layers, 8, 128, "int4", max_tokens=64 * (context + 1200), max_seqs=64, backend=backend, device="cpu"
+        layers, heads, 128, "int4", max_tokens=64 * (context + 1200), max_seqs=64, backend="triton", device="cpu"
     )
     counts = {cache.add_sequence(): context + i for i in range(64)}
     cache.begin_step(counts)
@@ -158,19 +165,17 @@ def ragged_decode(layers, context, backend):
 
 @pytest.mark.parametrize("context", [1024, 131_072])
 def test_begin_step_at_batch_64(benchmark, context):
-    """The target is 100 us."""
-    cache, counts = ragged_decode(1, context, "reference")
-    benchmark.pedantic(lambda: cache.begin_step(counts), setup=lambda: pretend_to_run(cache), rounds=1024)
+    """The target is 100 us. Each step launches the writing of a page: in 32 layers at 1k, and in one at 128k."""
+    with offline(90):
+        cache, counts = ragged_decode(32 if context == 1024 else 1, 1, context)
+        benchmark.pedantic(lambda: cache.begin_step(counts), setup=lambda: pretend_to_run(cache), rounds=1024)
 
 
 @pytest.mark.parametrize("context", [1024, 131_072])
 def test_triton_layer_call(benchmark, context):
     """The target is 40 us, with the two calls into the CUDA driver that this leaves out."""
-    sys.path.insert(0, str(checkout.ROOT / "kernels"))
-    from offline import offline
-
     with offline(90):
-        cache, counts = ragged_decode(1, context, "triton")
+        cache, counts = ragged_decode(1, 8, context)
         q, k, v = (torch.empty(64, heads, 128, dtype=torch.bfloat16) for heads in (32, 8, 8))
         benchmark.pedantic(
             lambda: cache.layers[0](q, k, v), setup=lambda: cache.begin_step(counts), rounds=1024, warmup_rounds=2

@@ -23,8 +23,7 @@ KIND = LayerKind(record_layout(32, "int4", "int4"), 1, 4, 2)
 @pytest.fixture
 def card():
     yield devices.card_of(torch.empty(0, device=DEVICE).device)
-    tuned.load.cache_clear()
-    tuned.settings_for.cache_clear()
+    tuned.forget()
 
 
 @pytest.fixture(autouse=True)

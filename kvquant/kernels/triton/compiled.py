@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -21,14 +21,12 @@ class Compiled(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def known_for(signature: Hashable) -> dict[tuple[Callable[..., None], Spec], Compiled]:
-    """`signature` must hold all that Triton specializes the arguments on."""
+def known_for(signature: Hashable) -> dict[Any, Any]:
+    """Where to keep what was found for these arguments. `signature` must hold all that Triton specializes them on."""
     return {}
 
 
-def find(
-    kernel: Any, known: dict[Any, Compiled], spec: Spec, args: tuple[Any, ...], warps: int, **options: Any
-) -> Compiled:
+def find(kernel: Any, known: dict[Any, Any], spec: Spec, args: tuple[Any, ...], warps: int, **options: Any) -> Compiled:
     compiled = known.get((kernel.fn, spec))
     if compiled is None:
         if INTERPRETED:

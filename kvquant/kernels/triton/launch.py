@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +12,11 @@ from torch import Tensor
 from kvquant.format import cards
 from kvquant.format.layout import PAGE, Record, partial_rows, partial_width
 from kvquant.kernels.calls import Inputs, Options, Results, Schedule, Storage
-from kvquant.kernels.settings import NARROW, LayerKind
+from kvquant.kernels.settings import NARROW, LayerKind, Settings
 from kvquant.kernels.triton import compiled, devices, interpreter, tuned
 from kvquant.kernels.triton import widen as widening
 from kvquant.kernels.triton import write as writing
-from kvquant.kernels.triton.arguments import INTERPRETED, Outputs, Pointers, Strided, spec_for
+from kvquant.kernels.triton.arguments import INTERPRETED, Outputs, Pointers, Spec, Strided, spec_for
 from kvquant.kernels.triton.decode import decode
 from kvquant.kernels.triton.merge import merge
 from kvquant.kernels.triton.prefill import prefill
@@ -31,8 +30,6 @@ _STAY = nullcontext()
 
 if INTERPRETED:
     interpreter.repair()
-
-_resident = cache(cards.resident_programs)
 
 
 def card_of(device: torch.device) -> cards.Card:
@@ -65,45 +62,77 @@ def _write_warps(record: Record) -> int:
     return 8 if record.width > 128 else 4
 
 
+class _Step(NamedTuple):
+    """All that a step's launches depend on, apart from what Triton specializes on."""
+
+    record: Record
+    kv_heads: int
+    q_heads: int
+    most_workers: int
+    tasks: int
+    task_tokens: int
+    settings: Settings | None
+
+
+class _Launches(NamedTuple):
+    """They are kept for each kind of step, because choosing them takes as long as launching them."""
+
+    decode: compiled.Compiled
+    decode_grid: compiled.Grid
+    merge: compiled.Compiled
+    merge_grid: compiled.Grid
+    prefill: Spec
+
+
+def _choose(step: _Step, known: dict[Any, Any], decoding: tuple[Any, ...], merging: tuple[Any, ...]) -> _Launches:
+    """`decoding` and `merging` are the kernels' arguments. The merge's lack the last, which is chosen here."""
+    record, kv_heads, q_heads, most_workers, tasks, task_tokens, settings = step
+    q, group = decoding[0].ptr, q_heads // kv_heads
+    card = devices.card_of(q.device)
+    settings = settings or tuned.settings_for(LayerKind(record, kv_heads, group, q.element_size()), card)
+    overlaps = card.arch >= OVERLAPPING_ARCH
+
+    split = settings.narrow if task_tokens * group <= NARROW else settings.wide
+    decoder = compiled.find(decode, known, spec_for(record, kv_heads, group, split, overlaps), decoding, 1)
+    tiles = -(-task_tokens * group // split.columns)
+    resident = min(split.resident, cards.resident_programs(decoder.registers, decoder.shared_bytes, card))
+    workers = max(1, min(most_workers, card.processors * resident // (kv_heads * tiles)))
+
+    join = settings.few if workers > MERGE_PASSES * settings.many.parts * tasks else settings.many
+    if tasks == 1 and workers > join.parts:
+        workers -= workers % join.parts  # a few more parts would cost the merge another pass
+    spec = spec_for(record, kv_heads, group, join, overlaps)
+    merger = compiled.find(merge, known, spec, (*merging, workers), join.warps)
+    merge_grid = tasks * task_tokens, -(-q_heads // join.heads), -(-record.head_dim // join.channels)
+    chunk_spec = spec_for(record, kv_heads, group, settings.prefill)
+    return _Launches(decoder, (kv_heads, tiles, workers), merger, merge_grid, chunk_spec)
+
+
 def attend(inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, results: Results) -> None:
     (q, k, v), (pages, _, table, record), (out, lse, scratch) = inputs, storage, results
     assert q is not None
     rows, q_heads, head_dim = q.shape
     if rows == 0:
         return
-    num_pages, kv_heads, _ = pages.shape
-    slots, table_width = table.shape
-    card, group = devices.card_of(pages.device), q_heads // kv_heads
-    settings = schedule.settings or tuned.settings_for(LayerKind(record, kv_heads, group, q.element_size()), card)
-    tasks, task_tokens = max(1, schedule.most_tasks(rows, slots)), max(1, schedule.task_tokens)
+    (num_pages, kv_heads, _), (slots, table_width), device = pages.shape, table.shape, pages.device
+    tasks, task_tokens = schedule.most_tasks(rows, slots) or 1, schedule.task_tokens or 1
     floats = partial_rows(schedule.workers, tasks, task_tokens) * q_heads * partial_width(head_dim)
     if scratch is None or scratch.numel() < floats:
-        scratch = torch.empty(floats, dtype=torch.float32, device=pages.device)
+        scratch = torch.empty(floats, dtype=torch.float32, device=device)
 
     call, outputs = _call(q, k, v, storage, schedule.plan), Outputs(out, lse)
+    decoding = *call, options, scratch, rows, num_pages, table_width, task_tokens
+    merging = *call, options, outputs, scratch, rows, task_tokens
     known = compiled.known_for(_signature(*call) + _signature_of_options(options, lse))
-    overlaps = card.arch >= OVERLAPPING_ARCH
-    with _on(pages.device):
-        split = settings.narrow if task_tokens * group <= NARROW else settings.wide
-        args: tuple[Any, ...] = *call, options, scratch, rows, num_pages, table_width, task_tokens
-        kernel = compiled.find(decode, known, spec_for(record, kv_heads, group, split, overlaps), args, 1)
-        tiles = -(-task_tokens * group // split.columns)
-        resident = min(split.resident, _resident(kernel.registers, kernel.shared_bytes, card))
-        workers = max(1, min(schedule.workers, card.processors * resident // (kv_heads * tiles)))
-        join = settings.few if workers > MERGE_PASSES * settings.many.parts * tasks else settings.many
-        if tasks == 1 and workers > join.parts:
-            workers -= workers % join.parts  # a few more parts would cost the merge another pass
-        compiled.run(kernel, (kv_heads, tiles, workers), *args)
-
-        args = *call, options, outputs, scratch, rows, workers, task_tokens
-        kernel = compiled.find(merge, known, spec_for(record, kv_heads, group, join, overlaps), args, join.warps)
-        compiled.run(kernel, (tasks * task_tokens, -(-q_heads // join.heads), -(-head_dim // join.channels)), *args)
-
+    step = _Step(record, kv_heads, q_heads, schedule.workers, tasks, task_tokens, schedule.settings)
+    with _on(device):
+        launches = known.get(step) or known.setdefault(step, _choose(step, known, decoding, merging))
+        compiled.run(launches.decode, launches.decode_grid, *decoding)
+        compiled.run(launches.merge, launches.merge_grid, *merging, launches.decode_grid[2])
         if schedule.chunked:
-            tile, args = settings.prefill, (*call, options, outputs, rows, num_pages, table_width)
-            spec = spec_for(record, kv_heads, group, tile)
-            kernel = compiled.find(prefill, known, spec, args, tile.warps, num_stages=tile.stages)
-            compiled.run(kernel, (rows * group // tile.columns + tasks, kv_heads, 1), *args)
+            spec, args = launches.prefill, (*call, options, outputs, rows, num_pages, table_width)
+            kernel = compiled.find(prefill, known, spec, args, spec.tile.warps, num_stages=spec.tile.stages)
+            compiled.run(kernel, (rows * spec.group // spec.tile.columns + tasks, kv_heads, 1), *args)
 
 
 def write(inputs: Inputs, storage: Storage, schedule: Schedule, counts: bool) -> None:

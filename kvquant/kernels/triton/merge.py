@@ -78,8 +78,8 @@ def merge(
     outputs: Outputs,
     scratch_ptr: tl.tensor,
     rows: tl.tensor,
-    workers: tl.tensor,
     task_tokens: tl.tensor,
+    workers: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
     """Grid: (tasks * task_tokens, tiles of heads, tiles of channels). All but the merging itself overlaps decode."""

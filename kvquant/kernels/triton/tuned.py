@@ -16,6 +16,7 @@ import triton
 from kvquant.format.cards import Card
 from kvquant.kernels import settings
 from kvquant.kernels.settings import LayerKind, Settings
+from kvquant.kernels.triton import compiled
 
 
 def _digest_of_kernels() -> str:
@@ -42,8 +43,7 @@ def save(kind: LayerKind, card: Card, chosen: Settings) -> Path:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
-    load.cache_clear()
-    settings_for.cache_clear()
+    forget()
     return path
 
 
@@ -76,6 +76,11 @@ def load(kind: LayerKind, card: Card) -> Settings | None:
         return None
 
 
-@cache
 def settings_for(kind: LayerKind, card: Card) -> Settings:
     return load(kind, card) or settings.defaults(kind, card)
+
+
+def forget() -> None:
+    """Later steps read the files again."""
+    load.cache_clear()
+    compiled.known_for.cache_clear()
