@@ -13,8 +13,9 @@ from distributed import SplitByContext, SplitByHeads, generate
 from llama import Config, Decoder, Runner
 
 dist.init_process_group("gloo")
-# Heads are quantized apart, so dividing them changes nothing. Dividing the context changes which tokens are recent.
-for kind, kv_heads, limit in (SplitByHeads, 3, 1e-5), (SplitByHeads, 1, 1e-5), (SplitByContext, 3, 5e-3):
+# Heads are quantized apart, so dividing them changes nothing. A replicated head is rounded for each rank's own
+# queries, and dividing the context changes which tokens are recent, so those differ by the format's error.
+for kind, kv_heads, limit in (SplitByHeads, 3, 1e-5), (SplitByHeads, 1, 5e-3), (SplitByContext, 3, 5e-3):
     torch.manual_seed(0)
     model = Decoder(Config(layers=2, hidden=64, q_heads=3, kv_heads=kv_heads, head_dim=32, intermediate=64, vocab=50))
     for block in model.blocks:

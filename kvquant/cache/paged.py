@@ -133,11 +133,8 @@ class PagedQuantCache:
         """The device tensors that steps read and write. Those that a graph holds move only when the cache grows."""
         self._settled()
         own = [tensor for layer in self.layers for tensor in (layer.storage.pages, layer.storage.recent)]
-        return (
-            own
-            + [tensor for group in self._groups for tensor in (group.table, group.plan.tensor)]
-            + self._scratch.tensors
-        )
+        shared = [tensor for group in self._groups for tensor in (group.table, group.plan.tensor)]
+        return own + shared + self._scratch.tensors
 
     def warm_up(
         self,
@@ -325,13 +322,8 @@ class PagedQuantCache:
             "max_rollback": max_rollback,
             "max_context": max_context,
         }
-        self._resize(
-            resized(
-                replace(shape, max_workers=CacheShape.max_workers, max_workspace=CacheShape.max_workspace),
-                longest,
-                **sizes,
-            )
-        )
+        unbudgeted = replace(shape, max_workers=CacheShape.max_workers, max_workspace=CacheShape.max_workspace)
+        self._resize(resized(unbudgeted, longest, **sizes))
 
     def _resize(self, shape: CacheShape) -> None:
         """A layer is sound with tensors that are larger than the shape says, so those move before the commit."""

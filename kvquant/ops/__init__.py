@@ -1,7 +1,6 @@
 """Stateless operations on plain tensors, for engines that have their own allocator. See docs/engines.md."""
 
 from kvquant.kernels.calls import Storage
-from kvquant.kernels.settings import Settings
 from kvquant.ops.plan import Plan
 from kvquant.ops.stateless import (
     allocate,
@@ -17,7 +16,6 @@ from kvquant.ops.stateless import (
 
 __all__ = [
     "Plan",
-    "Settings",
     "Storage",
     "allocate",
     "attend",

@@ -72,7 +72,7 @@ def make_plan(
 ) -> Plan:
     """An empty plan, to be shared by all layers of this shape and window.
 
-    `settings` replace the Triton kernels' launch settings, whether those are the defaults or tuned.
+    `settings` replace the Triton kernels' launch settings, which is how `kvquant tune` tries them.
     """
     card = backends.load(_checked_backend(layer, backend)).card_of(layer.pages.device)
     num_pages, kv_heads, _ = layer.pages.shape

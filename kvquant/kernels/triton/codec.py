@@ -142,6 +142,19 @@ def _every_other_byte(word: tl.tensor, ODD: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _every_other_fp8(word: tl.tensor, ODD: tl.constexpr) -> tl.tensor:
+    """The same for e4m3, whose sign stays at the top of each half."""
+    if INTERPRETED:
+        high = word if ODD else word << 8
+        x = ((high >> 1) & 0x3F803F80) | (high & 0x80008000)
+    else:
+        EXTEND: tl.constexpr = "prmt.b32 $0, $1, 0, 0xB391;" if ODD else "prmt.b32 $0, $1, 0, 0xA280;"
+        PLACE: tl.constexpr = EXTEND + " shl.b32 $0, $0, 7; and.b32 $0, $0, 0xBF80BF80;"
+        x = tl.inline_asm_elementwise(PLACE, "=r,r", [word], tl.uint32, is_pure=True, pack=1)
+    return x
+
+
+@triton.jit
 def _unpack(word: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """Words [rows, words] to fp16 [rows, words, planes, 2] by masking alone, two codes per instruction.
 
@@ -151,10 +164,7 @@ def _unpack(word: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
         high = word >> 8
         x = tl.join(tl.join(word & 0x000F000F, high & 0x000F000F), tl.join(word & 0x00F000F0, high & 0x00F000F0))
     elif FORMAT.floating:
-        x = tl.join(
-            ((word << 7) & 0x3F803F80) | ((word << 8) & 0x80008000),
-            ((word >> 1) & 0x3F803F80) | (word & 0x80008000),
-        )
+        x = tl.join(_every_other_fp8(word, False), _every_other_fp8(word, True))
     else:
         x = tl.join(_every_other_byte(word, False), _every_other_byte(word, True))
     return tl.reshape(_halves(x), (word.shape[0], word.shape[1], FORMAT.planes, 2))

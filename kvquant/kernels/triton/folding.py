@@ -104,8 +104,8 @@ def page_scores(ptr: tl.tensor, q: Stacked, FP32: tl.constexpr, RECORD: tl.const
     matrix = _unstack(q.matrix * inverse.to(tl.float16), BLOCK, False)
     rotated = tl.dot(gained, matrix, tl.dot(lost, matrix))
     folded = rotated * _per_query(_product_order(tl.reshape(step, (BLOCKS, BLOCK))), QUERIES)
-    # Where keys cancel a large query, rounding it to fp16 would show beside the error of INT8.
-    PARTS: tl.constexpr = 2 if FP32 or (RECORD.keys.bits == 8 and not RECORD.keys.floating) else 1
+    # Where keys cancel a large query, rounding it to fp16 would show beside an 8-bit format's error.
+    PARTS: tl.constexpr = 2 if FP32 or RECORD.keys.bits == 8 else 1
     folded = _in_parts(folded, QUERIES, PARTS)
 
     offset = _row_product(zero, _unstack(q.high, QUERIES, False))
