@@ -74,7 +74,7 @@ def step(cache, counts, q, k, v, **options):
     return [layer(q, k, v, **options) for layer in cache.layers][-1]
 
 
-def attention(q, k, v, *, window=None, scale=None, softcap=None, sinks=None, alibi_slopes=None):
+def attention(q, k, v, *, window=None, aligned=None, scale=None, softcap=None, sinks=None, alibi_slopes=None):
     """Output, log-sum-exp and the scores' spread in float64, for queries at the last positions of k and v."""
     k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     score = torch.einsum("qhd,khd->qhk", q.double(), k) * (scale or q.shape[2] ** -0.5)
@@ -86,6 +86,9 @@ def attention(q, k, v, *, window=None, scale=None, softcap=None, sinks=None, ali
     if alibi_slopes is not None:
         score = score - alibi_slopes.double()[:, None] * distance
     score = score.masked_fill((distance < 0) | (distance >= (window or len(k))), -torch.inf)
+    if aligned is not None:  # the position of the first query in its sequence
+        reach = (aligned + torch.arange(len(q), device=q.device)) % window
+        score = score.masked_fill(distance > reach[:, None, None], -torch.inf)
     lse = score.logsumexp(-1)
     if sinks is not None:
         lse = lse.logaddexp(sinks.double())
@@ -127,6 +130,7 @@ def checked_step(cache, counts, q, k, v, **options):
             rows = slice(start, start + count)
             keys, values = (torch.cat([old, new[rows]]) for old, new in zip(past[seq], (k, v), strict=True))
             rules = {name: value for name, value in options.items() if name != "return_lse"}
+            rules["aligned"] = cache.length(seq) - count if layer.role.aligned else None
             want, want_lse, spread = attention(q[rows], keys, values, window=layer.window, **rules)
             dense_error = worst_row_of_sdpa(q[rows], keys, values) if count > SHORT_STEP else 0
             assert_rows_close(out[rows], want, spread, 2 * dense_error)
@@ -166,7 +170,9 @@ def assert_accounts_add_up(cache):
         [*allocator.pools, allocator._slots], [*held, Counter(x.slot for x in sequences)], strict=True
     ):
         assert Counter(dict(enumerate(pool.references))) == pages
-        assert sorted([*pool._released, *pages, *range(len(pool.references), pool.size)]) == list(range(pool.size))
+        assert sorted([*pool._released, *pool.kept, *pages, *range(len(pool.references), pool.size)]) == list(
+            range(pool.size)
+        )
 
 
 def page_bytes(cache, seq):

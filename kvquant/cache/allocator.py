@@ -23,7 +23,7 @@ class Change(NamedTuple):
     sequence: Sequence
     open_page: int  # the first page number that the step writes
     first: int  # the first that the sequence holds after it
-    released: list[int]  # pages that a window drops, and an open page that others hold too
+    released: list[int]  # pages that a window drops, and an open page that others hold or can find
     kept: list[int]  # the open page, if the sequence goes on with it
     needed: int
     taken: list[int]  # those pages, once they are
@@ -69,11 +69,18 @@ class Allocator:
             raise ValueError(f"sequence must be a live sequence of this cache, got {seq}, which is unknown or freed")
         return sequence
 
+    @property
+    def free_pages(self) -> int:
+        """Of the pool that can run out first. A window's smaller pool has room for every sequence."""
+        limiting = [pool.free for pool in self.pools if pool.size == self.shape.pool_pages(None)]
+        return min(limiting or [pool.free for pool in self.pools])
+
     def _check_length(self, length: int) -> None:
         limit = self.shape.context_limit
         if length > limit:
             if self.shape.max_context is None:
-                raise OutOfPagesError(f"a sequence may reach {limit:,} tokens with this max_tokens, got {length:,}")
+                message = f"a sequence may reach {limit:,} tokens with this max_tokens, got {length:,}"
+                raise OutOfPagesError(message, pages_for(length), pages_for(limit))
             raise ValueError(f"a sequence may reach max_context={limit:,} tokens, got {length:,}")
 
     def check_room(self, length: int, starts: list[PageList]) -> None:
@@ -100,7 +107,7 @@ class Allocator:
         sequence = self.sequences.pop(seq)
         sequence.live = False
         for pool, pages in zip(self.pools, sequence.lists, strict=True):
-            pool.release(pages.held(sequence.length))
+            pool.release(reversed(pages.held(sequence.length)))  # a kept page is of no use without those before it
         self._slots.release([sequence.slot])
 
     def put_back(self, seq: int, sequence: Sequence) -> None:
@@ -120,7 +127,7 @@ class Allocator:
     def truncate(self, sequence: Sequence, length: int, cuts: tuple[Cut, ...]) -> None:
         """The caller has put the tokens of the page that this opens in the ring."""
         for pool, pages in zip(self.pools, sequence.lists, strict=True):
-            pool.release(pages.ids[max(pages.first, pages_for(length)) : pages_for(sequence.length)])
+            pool.release(reversed(pages.ids[max(pages.first, pages_for(length)) : pages_for(sequence.length)]))
             pages.first = pages.first if length else 0
         sequence.floor = min(sequence.ring_floor, length // PAGE)
         sequence.length, sequence.cuts, sequence.quiet_until = length, cuts, 0
@@ -144,7 +151,7 @@ class Allocator:
         released, kept = pages.ids[pages.first : min(first, open_page)], []
         if sequence.length % PAGE:
             page = pages.ids[open_page]
-            if first <= open_page and self.pools[index].references[page] == 1:
+            if first <= open_page and self.pools[index].can_rewrite(page):
                 kept.append(page)
             else:
                 released.append(page)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvquant.cache.scratch import Scratch
 from kvquant.format import checks
@@ -21,19 +21,47 @@ SCRATCH_SHARE = 16  # a budget's scratch has fewer workers where it would take m
 WORKSPACE_SHARE = 32  # the same for the tokens that are widened at once
 
 
-def parse_shape(
-    num_layers: Any, num_kv_heads: Any, head_dim: Any, format: Any, num_q_heads: Any, window: Any, dtype: Any
-) -> CacheShape:
-    """The smallest cache with these layers."""
+class LayerRole(NamedTuple):
+    """What a layer does besides its share of the cache's shape."""
+
+    owner: int  # the entry of `CacheShape.layers` whose keys it reads
+    borrows: bool  # whether those are an earlier layer's
+    aligned: bool  # whether its window is a fixed chunk of positions
+    q_heads: int | None
+
+
+def _lenders(reads_from: Any, num_layers: int) -> tuple[int | None, ...]:
+    lenders = checks.per_layer("reads_from", reads_from, num_layers, lambda x: x)
+    for index, lender in enumerate(lenders):
+        if lender is not None and (checks.whole("reads_from", lender, 0) >= index or lenders[lender] is not None):
+            raise ValueError(f"reads_from[{index}] must be an earlier layer with keys of its own, got {lender}")
+    return lenders
+
+
+def parse_layers(num_layers: Any, dtype: Any, **given: Any) -> tuple[CacheShape, list[LayerRole]]:
+    """The smallest cache with these layers. `given` are the constructor's arguments that may differ by layer."""
     num_layers = checks.whole("num_layers", num_layers, 1, checks.MAX_LAYERS)
-    num_kv_heads = checks.whole("num_kv_heads", num_kv_heads, 1, checks.MAX_HEADS)
-    records = checks.per_layer("format", format, num_layers, lambda spec: checks.parse_record(head_dim, spec))
-    windows = checks.per_layer("window", window, num_layers, checks.parse_window)
-    if num_q_heads is not None and checks.whole("num_q_heads", num_q_heads, 1, checks.MAX_HEADS) % num_kv_heads:
-        raise ValueError(f"num_q_heads must be a multiple of num_kv_heads={num_kv_heads}, got {num_q_heads}")
     inputs.check_dtype(dtype)
-    layers = tuple(LayerShape(num_kv_heads, *layer) for layer in zip(records, windows, strict=True))
-    return CacheShape(layers, max_tokens=1, max_seqs=1, max_context=None, element_bytes=dtype.itemsize)
+    lenders = _lenders(given.pop("reads_from"), num_layers)
+    lists = {name: checks.per_layer(name, value, num_layers, lambda x: x) for name, value in given.items()}
+    shapes: list[LayerShape] = []
+    roles: list[LayerRole] = []
+    for index, lender in enumerate(lenders):
+        own = {name: values[index] for name, values in lists.items()}
+        if lender is None:
+            owner, aligned = len(shapes), own["attention_chunk"] is not None
+            kv_heads = checks.whole("num_kv_heads", own["num_kv_heads"], 1, checks.MAX_HEADS)
+            record = checks.parse_record(own["head_dim"], own["format"], dtype.itemsize)
+            shapes.append(LayerShape(kv_heads, record, checks.parse_window(own["window"], own["attention_chunk"])))
+        else:
+            owner, aligned = roles[lender].owner, roles[lender].aligned
+        q_heads, kv_heads = own["num_q_heads"], shapes[owner].kv_heads
+        if given["num_q_heads"] is not None:
+            q_heads = checks.whole("num_q_heads", q_heads, 1, checks.MAX_HEADS)
+            if q_heads % kv_heads:
+                raise ValueError(f"num_q_heads must be a multiple of num_kv_heads={kv_heads}, got {q_heads}")
+        roles.append(LayerRole(owner, lender is not None, aligned, q_heads))
+    return CacheShape(tuple(shapes), max_tokens=1, max_seqs=1, max_context=None, element_bytes=dtype.itemsize), roles
 
 
 def resized(shape: CacheShape, longest: int, **sizes: Any) -> CacheShape:

@@ -44,9 +44,9 @@ def after_truncation(sequence: Sequence, length: int, layers: Many[Layer]) -> tu
     if not reopens:
         return cuts if earlier is None else (*cuts, earlier)
     tokens = []
-    for layer in layers:
+    for index, layer in enumerate(layers):
         read = storage.read_page(layer.storage, layer.group.pages_of(sequence).ids[page])[:, :, :count].cpu()
-        known = read[:, :, :0] if earlier is None else earlier.tokens[layer.index]
+        known = read[:, :, :0] if earlier is None else earlier.tokens[index]
         tokens.append(torch.cat([known, read[:, :, known.shape[2] :]], 2))
     return (*cuts, Cut(length, tuple(tokens)))
 

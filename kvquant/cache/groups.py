@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kvquant.cache.arguments import LayerRole
 from kvquant.cache.sequences import PageList, Sequence
 from kvquant.format.cards import Card
 from kvquant.format.sizes import CacheShape, pages_for
@@ -19,10 +20,20 @@ PENDING = -1
 
 @dataclass(eq=False)
 class LayerState:
-    """What changes of a layer. It refers to nothing above it, so a cache's memory is freed without the collector."""
+    """A layer's keys and values. It refers to nothing above it, so a cache's memory is freed without the collector."""
+
+    index: int  # among the layers that have keys of their own
+    storage: Storage
+    lent: tuple[Tensor, Tensor] | None = None  # the step's k and v, while later layers have yet to read them
+
+
+@dataclass(eq=False)
+class Turn:
+    """A layer's call in each step."""
 
     index: int
-    storage: Storage
+    owner: LayerState  # whose keys it reads
+    last_reader: int  # the last layer to read them. Its call stores the step's tokens
     rows: int = PENDING  # those that it was given in this step
 
 
@@ -32,8 +43,9 @@ class LayerGroup:
     table: Tensor  # int32 [rows, entries]. Those that no step reads may be stale
     plan: Plan
 
-    def __init__(self, index: int, window: int | None) -> None:
-        self.index, self.window = index, window
+    def __init__(self, index: int, window: int | None, aligned: bool, calls: int) -> None:
+        """`aligned` says that all its windows are fixed chunks. `calls` counts the layers that read its keys."""
+        self.index, self.window, self.aligned, self.calls = index, window, aligned, calls
         self.layers: list[LayerState] = []
 
     def pages_of(self, sequence: Sequence) -> PageList:
@@ -42,7 +54,7 @@ class LayerGroup:
     def allocate(self, shape: CacheShape, card: Card, device: torch.device) -> tuple[Tensor, Plan]:
         """A table and a plan for `use`."""
         table = storage.allocate(shape.table_shape, torch.int32, device)
-        return table, Plan(shape.max_seqs, shape.workers(self.window, card), self.window, device)
+        return table, Plan(shape.max_seqs, shape.workers(self.window, card), self.window, device, None, self.aligned)
 
     def _allocate_layer(self, shape: CacheShape, index: int, dtype: torch.dtype, old: Storage | None = None) -> Storage:
         pages = shape.pool_pages(self.window)
@@ -71,3 +83,22 @@ class LayerGroup:
             places += range(row * width + start, row * width + end)
             ids += self.pages_of(sequence).ids[start:end]
         write_entries(self.table, places, ids)
+
+
+def make_groups(
+    shape: CacheShape, roles: list[LayerRole], dtype: torch.dtype, card: Card, device: torch.device
+) -> list[LayerGroup]:
+    groups = []
+    for index, window in enumerate(shape.windows):
+        readers = [role for role in roles if shape.layers[role.owner].window == window]
+        group = LayerGroup(index, window, all(role.aligned for role in readers), len(readers))
+        group.use(*group.allocate(shape, card, device))
+        group.add_layers(shape, dtype)
+        groups.append(group)
+    return groups
+
+
+def make_turns(roles: list[LayerRole], groups: list[LayerGroup]) -> list[Turn]:
+    states = {layer.index: layer for group in groups for layer in group.layers}
+    last_readers = {role.owner: index for index, role in enumerate(roles)}
+    return [Turn(index, states[role.owner], last_readers[role.owner]) for index, role in enumerate(roles)]

@@ -7,30 +7,36 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from kvquant.cache.groups import LayerGroup, LayerState
+from kvquant.cache.arguments import LayerRole
+from kvquant.cache.groups import LayerGroup, Turn
 from kvquant.cache.scratch import Scratch
 from kvquant.cache.sequences import NO_PAGE, Sequence
 from kvquant.cache.step import Step
 from kvquant.format.sizes import pages_for
 from kvquant.kernels import operations
-from kvquant.kernels.calls import Storage
+from kvquant.kernels.calls import Options, Storage
+from kvquant.kernels.reference.tokens import count_call
 from kvquant.ops import inputs, storage
 from kvquant.ops.plan import Plan, to_device
 
 
 class Layer:
-    """An operation of `ops` on this layer's tensors, which the step lets run only in its turn."""
+    """One attention layer of a `PagedQuantCache`. Each step calls each layer once, in order."""
 
-    def __init__(self, state: LayerState, group: LayerGroup, step: Step, scratch: Scratch, backend: str) -> None:
-        self.index, self.group = state.index, group
-        self._state, self._step, self._scratch, self._backend = state, step, scratch, backend
+    def __init__(
+        self, turn: Turn, role: LayerRole, group: LayerGroup, step: Step, scratch: Scratch, backend: str
+    ) -> None:
+        self.index, self.group, self.role = turn.index, group, role
+        self._turn, self._step, self._scratch, self._backend = turn, step, scratch, backend
+        self._stores = turn.last_reader == turn.index
 
     def __repr__(self) -> str:
-        return f"Layer({self.index}, format={self.format!r}, window={self.window})"
+        reach = "attention_chunk" if self.role.aligned else "window"
+        return f"Layer({self.index}, format={self.format!r}, {reach}={self.window})"
 
     @property
     def storage(self) -> Storage:
-        return self._state.storage
+        return self._turn.owner.storage
 
     @property
     def plan(self) -> Plan:
@@ -51,6 +57,20 @@ class Layer:
         if scratch.budgeted and scratch.q_heads is None:
             scratch.check_budget(q, self.group.plan)
         return scratch.tensor
+
+    def own_options(self, options: Options) -> Options:
+        """A group may hold sliding windows and fixed chunks of one size. Its plan then covers both."""
+        return options._replace(aligned=True) if self.role.aligned else options
+
+    def _borrowed(self, k: Any, v: Any) -> tuple[Tensor | None, Tensor | None]:
+        if k is not None or v is not None:
+            raise ValueError(f"k and v must be None for layer {self.index}, which reads another layer's, got tensors")
+        return self._turn.owner.lent or (None, None)
+
+    def _pass_on(self, k: Tensor | None, v: Tensor | None) -> None:
+        """Keep the step's keys for the later layers that read them. They are copied, as the caller may reuse them."""
+        if not (self._stores or self.role.borrows) and k is not None and v is not None:
+            self._turn.owner.lent = k.detach().clone(), v.detach().clone()
 
     @overload
     def __call__(
@@ -86,38 +106,77 @@ class Layer:
         alibi_slopes: Tensor | None = None,
         return_lse: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Store k and v [tokens, KV heads, head_dim], and attend causally with q [tokens, heads, head_dim].
+        """Store the step's keys and values, and attend causally over each sequence.
 
-        Rows past the step's tokens are padding: they store nothing and return zeros. `sinks` and
-        `alibi_slopes` are [heads]. The log-sum-exp is fp32 [tokens, heads], natural, and includes the sinks.
+        Args:
+            q: [tokens, heads, head_dim], in the order of `begin_step`'s counts. Rows past the step's tokens are
+                padding: they store nothing and return zeros.
+            k, v: [tokens, KV heads, head_dim]. Leave them out in a step with `append=False`, and for a layer that
+                reads another layer's.
+            scale: Of q.k. The default is `head_dim ** -0.5`.
+            softcap: Scores become `softcap * tanh(score / softcap)`.
+            sinks: [heads]: one more logit for each head, whose value is zero.
+            alibi_slopes: [heads]: each score loses slope * distance.
+            return_lse: Also return the natural log-sum-exp, fp32 [tokens, heads], which includes the sinks.
+
+        Returns:
+            The attention's output, with q's shape and dtype.
+
+        Raises:
+            StepError: If no step has begun, or this is not the next layer in it.
+            ValueError: If a shape, dtype or device does not fit the cache.
         """
-        state, plan, step, scratch = self._state, self.group.plan, self._step, self._scratch
-        compiling = torch.compiler.is_compiling()
+        turn, plan, step, scratch = self._turn, self.group.plan, self._step, self._scratch
+        tensors, compiling = turn.owner.storage, torch.compiler.is_compiling()
         if not compiling:
-            step.check_turn(state)
-        options = inputs.check_attend(
-            q, k, v, state.storage, plan, scratch.q_heads, scale, softcap, sinks, alibi_slopes
-        )
+            step.check_turn(turn)
+        if self.role.borrows:
+            k, v = self._borrowed(k, v)
+        options = inputs.check_attend(q, k, v, tensors, plan, self.role.q_heads, scale, softcap, sinks, alibi_slopes)
         # Compiled code takes the scratch only if it is sure to be there: one that appeared later would recompile it.
         partials = (scratch.tensor if scratch.budgeted else None) if compiling else self._scratch_for(q)
-        workspace = None if compiling else scratch.workspace
+        workspace, schedule = None if compiling else scratch.workspace, plan.schedule
+        writes = self._stores and schedule.chunked
         result = operations.attend(
-            self._backend, q, k, v, state.storage, plan.schedule, options, return_lse, True, partials, workspace
+            self._backend,
+            (q, k, v),
+            tensors,
+            schedule,
+            self.own_options(options),
+            return_lse,
+            writes,
+            partials,
+            workspace,
         )
-        step.report(state, q.shape[0], compiling)
+        self._pass_on(k, v)
+        step.report(turn, q.shape[0], compiling)
         return result
 
-    def store(self, k: Tensor, v: Tensor, *, q: Tensor | None = None) -> None:
-        """Take this layer's turn in the step without attending.
+    def store(self, k: Tensor | None = None, v: Tensor | None = None, *, q: Tensor | None = None) -> None:
+        """Store the step's keys and values without attending. It counts as the layer's call in this step.
 
-        Pass the tokens' queries if you have them. Without, keys get their nearest codes, which some models bear badly.
+        Args:
+            k, v: [tokens, KV heads, head_dim]. Leave them out for a layer that reads another layer's.
+            q: The tokens' queries, if you have them. Without, keys get their nearest codes, which some models bear
+                badly.
+
+        Raises:
+            StepError, ValueError: As for a call.
         """
         compiling = torch.compiler.is_compiling()
         if not compiling:
-            self._step.check_turn(self._state)
-        inputs.check_store(q, k, v, self.storage, self.plan, self._scratch.q_heads)
-        operations.store(self._backend, q, k, v, self.storage, self.plan.schedule)
-        self._step.report(self._state, k.shape[0], compiling)
+            self._step.check_turn(self._turn)
+        if self.role.borrows:
+            k, v = self._borrowed(k, v)
+        inputs.check_store(q, k, v, self.storage, self.plan, self.role.q_heads)
+        assert k is not None
+        assert v is not None
+        if self._stores:
+            operations.store(self._backend, q, k, v, self.storage, self.plan.schedule)
+        else:
+            count_call(self.plan.tensor, k.shape[0])
+        self._pass_on(k, v)
+        self._step.report(self._turn, k.shape[0], compiling)
 
     def _table_of(self, sequences: list[Sequence]) -> Tensor:
         """A row for each. The cache's own table is sure to hold only the step's sequences."""
@@ -127,25 +186,30 @@ class Layer:
         return to_device(padded, self.storage.pages.device).int().view(len(rows), width)
 
     def query_stored(self, q: Tensor, seqs: list[int], **options: Any) -> Any:
-        """Attend with one row of q per sequence over all that this layer holds of it, at any point of a step."""
+        """Attend over all that this layer holds, at any point of a step, and store nothing.
+
+        Args:
+            q: [len(seqs), heads, head_dim]: one query for each sequence, standing at its last token.
+            options: `scale`, `softcap`, `sinks` and `alibi_slopes`, as for a call.
+        """
         self._step.journal.settle()
-        inputs.check_attention(q, None, None, self.storage.recent, self._scratch.q_heads)
+        inputs.check_attention(q, None, None, self.storage.recent, self.role.q_heads)
         sequences, counts = self._step.allocator.parse(dict.fromkeys(seqs, 1))
         if not len(q) == len(seqs) == len(sequences):
             raise ValueError(f"seqs must name a different sequence for each of q's {len(q)} rows, got {seqs}")
-        lengths = [self._step.stored_length(self._state, sequence) for sequence in sequences]
+        lengths = [self._step.stored_length(self._turn, sequence) for sequence in sequences]
         slots, floors = [x.slot for x in sequences], [x.floor for x in sequences]
-        plan = Plan(self.plan.max_seqs, self.plan.workers, self.window, q.device)
+        plan = self.plan.empty_copy()
         plan.fill(slots, lengths, counts, floors, False, range(len(sequences)))
         tensors = self.storage._replace(table=self._table_of(sequences))
-        parsed = inputs.parse_options(q, self.window, **options)
+        parsed = self.own_options(inputs.parse_options(q, plan, **options))
         return operations.attend(
-            self._backend, q, None, None, tensors, plan.schedule, parsed, False, True, self._scratch.tensor
+            self._backend, (q, None, None), tensors, plan.schedule, parsed, False, False, self._scratch.tensor
         )
 
     def read(self, seq: int) -> tuple[Tensor, Tensor]:
         """fp32 k and v [length, KV heads, head_dim] as the next step will see them; a window gives its last tokens."""
         self._step.journal.settle()
         sequence = self._step.allocator[seq]
-        length, (entries,) = self._step.stored_length(self._state, sequence), self._table_of([sequence])
+        length, (entries,) = self._step.stored_length(self._turn, sequence), self._table_of([sequence])
         return storage.read(self.storage, sequence.slot, entries, length, sequence.floor, self.window)

@@ -35,6 +35,7 @@ class MemoryReport:
     recent_bytes: int = 0
     tables_bytes: int = 0
     scratch_bytes: int = 0
+    kept_bytes: int = 0  # those of the free pages that hold a published prefix
 
     @property
     def parts(self) -> dict[str, int]:
@@ -61,6 +62,8 @@ class MemoryReport:
     def __str__(self) -> str:
         rows = [(_LABELS[name], size) for name, size in self.parts.items()]
         rows += [("allocated", self.allocated_bytes), ("used by sequences", self.used_bytes)]
+        if self.kept_bytes:
+            rows += [("free, but kept as prefixes", self.kept_bytes)]
         rows += [("dense formula, 16 bits", self.dense_bytes)]
         if self.windowed_dense_bytes != self.dense_bytes:
             rows += [("dense within the windows", self.windowed_dense_bytes)]
@@ -85,19 +88,20 @@ def report(layers: Iterable[Layer], allocator: Allocator, scratch_bytes: int) ->
     for i, (pool, window) in enumerate(zip(allocator.pools, shape.windows, strict=True)):
         full = {page for s in sequences for page in s.lists[i].full(s.length)}
         visible = sum(min(s.length, window or s.length) for s in sequences)
-        pages_of[window] = len(full), pool.size - pool.free - len(full), visible
+        pages_of[window] = len(full), pool.size - pool.free - len(full), len(pool.kept), visible
     tokens = sum(sequence.length for sequence in sequences)
 
     total = dict.fromkeys((field.name for field in fields(MemoryReport)), 0)
     tables = {}
     for layer, layer_shape in zip(layers, shape.layers, strict=True):
         pages, recent, table, record = layer.storage
-        full_pages, open_pages, visible = pages_of[layer.window]
+        full_pages, open_pages, kept_pages, visible = pages_of[layer.window]
         page_bytes, code_bytes = pages.nbytes // len(pages), pages.shape[1] * record.code_bytes
         total["codes_bytes"] += full_pages * code_bytes
         total["scales_bytes"] += full_pages * (page_bytes - code_bytes)
         total["slack_bytes"] += open_pages * page_bytes
         total["free_bytes"] += pages.nbytes - (full_pages + open_pages) * page_bytes
+        total["kept_bytes"] += kept_pages * page_bytes
         total["recent_bytes"] += recent.nbytes
         total["used_bytes"] += (full_pages + open_pages) * page_bytes + len(sequences) * recent.nbytes // len(recent)
         total["allocated_bytes"] += pages.nbytes + recent.nbytes

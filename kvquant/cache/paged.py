@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from kvquant.cache import cuts, memory, saved, transfer, warming
+from kvquant.cache import cuts, memory, prefixes, saved, transfer, warming
 from kvquant.cache.allocator import Allocator, Growth
-from kvquant.cache.arguments import check_graph_step, parse_shape, resized, within_budget
-from kvquant.cache.groups import LayerGroup
+from kvquant.cache.arguments import check_graph_step, parse_layers, resized, within_budget
+from kvquant.cache.groups import make_groups, make_turns
 from kvquant.cache.layer import Layer
 from kvquant.cache.scratch import Scratch
 from kvquant.cache.sequences import Mark, PageList, Sequence
@@ -21,8 +21,8 @@ from kvquant.cache.step import Step
 from kvquant.format import checks
 from kvquant.format.checks import FormatSpec
 from kvquant.format.errors import OutOfPagesError
-from kvquant.format.layout import ROLLBACK
-from kvquant.format.sizes import CacheShape
+from kvquant.format.layout import PAGE, ROLLBACK
+from kvquant.format.sizes import SHORT_ROW, CacheShape
 from kvquant.kernels import backends
 from kvquant.ops import inputs, storage
 
@@ -30,33 +30,65 @@ T = TypeVar("T")
 
 
 class PagedQuantCache:
-    """A paged KV cache at INT8, FP8 or INT4 that runs attention itself. One thread may use it at a time.
+    """A paged KV cache that runs attention itself. One thread may use it at a time.
 
-    `format` is a name, a (keys, values) tuple of names, or a list of those with one per layer. `window`
-    is a number of tokens, or a list with None for full attention. The pool holds `max_tokens` over all
-    sequences, or as many as fit `max_bytes`. `max_context` bounds one sequence, and so the page table.
-    Windowed layers keep `max_rollback` tokens behind their window, for `truncate`.
+    Each argument from `num_kv_heads` to `format`, and from `num_q_heads` to `reads_from`, may be a list with an entry
+    for each layer.
+
+    Args:
+        num_layers: The attention layers.
+        num_kv_heads: The heads of k and v.
+        head_dim: A multiple of 16 from 32 to 512.
+        format: "int8", "fp8", "int4", a (keys, values) tuple of those, or "exact" for the model's dtype.
+        max_tokens: The pool holds this many over all sequences.
+        max_seqs: The most live sequences.
+        max_bytes: Instead of `max_tokens`: as many tokens as fit this budget.
+        max_context: The longest sequence. It bounds the page table.
+        num_q_heads: The heads of q, so that the scratch is allocated at once.
+        window: Each query sees this many tokens, its own included.
+        attention_chunk: Instead, each query sees back to the last multiple of this many tokens.
+        reads_from: The earlier layer whose keys and values this one reads, or None. Its shape, format and window are
+            then that layer's.
+        max_rollback: The tokens that windowed layers keep behind their window, for `truncate`.
+        dtype: That of q, k and v: float16, bfloat16 or float32.
+        device: The default is CUDA if there is one.
+        backend: "triton", "cpu" or "reference". The default follows the device.
+
+    Raises:
+        ValueError, TypeError: If an argument is outside the limits, or the device cannot hold or serve the cache.
     """
 
     def __init__(
         self,
         num_layers: int,
-        num_kv_heads: int,
-        head_dim: int,
+        num_kv_heads: int | list[int],
+        head_dim: int | list[int],
         format: FormatSpec | list[FormatSpec] = "int8",
         *,
         max_tokens: int | None = None,
         max_seqs: int = 1,
         max_bytes: int | None = None,
         max_context: int | None = None,
-        num_q_heads: int | None = None,
+        num_q_heads: int | list[int] | None = None,
         window: int | list[int | None] | None = None,
+        attention_chunk: int | list[int | None] | None = None,
+        reads_from: list[int | None] | None = None,
         max_rollback: int = ROLLBACK,
         dtype: torch.dtype = torch.bfloat16,
         device: torch.device | str | int | None = None,
         backend: str | None = None,
     ) -> None:
-        shape = parse_shape(num_layers, num_kv_heads, head_dim, format, num_q_heads, window, dtype)
+        shape, roles = parse_layers(
+            num_layers,
+            dtype,
+            num_kv_heads=num_kv_heads,
+            head_dim=head_dim,
+            format=format,
+            num_q_heads=num_q_heads,
+            window=window,
+            attention_chunk=attention_chunk,
+            reads_from=reads_from,
+        )
         shape = resized(
             shape, 1, max_tokens=max_tokens, max_seqs=max_seqs, max_context=max_context, max_rollback=max_rollback
         )
@@ -66,36 +98,45 @@ class PagedQuantCache:
         self.backend = backends.choose(backend, self.device)
         self._card = backends.load(self.backend).card_of(self.device)
         splits_on = None if self.backend == "reference" else self._card
-        self._scratch = Scratch(splits_on, num_q_heads, max_bytes is not None, self.device)
+        most_heads = max(role.q_heads or 0 for role in roles) or None
+        self._scratch = Scratch(splits_on, most_heads, max_bytes is not None, self.device)
         if max_bytes is not None:
             shape = within_budget(shape, max_bytes, self._scratch)
         storage.check_room(shape, self.device)
 
         self._model: dict[str, Any] | None = None
         self._allocator = Allocator(shape)
-        self._groups = [LayerGroup(index, window) for index, window in enumerate(shape.windows)]
-        for group in self._groups:
-            group.use(*group.allocate(shape, self._card, self.device))
-            group.add_layers(shape, dtype)
-        self._step = Step(self._allocator, self._groups, self.device, self.backend)
-        layers = [
-            Layer(x, group, self._step, self._scratch, self.backend) for group in self._groups for x in group.layers
-        ]
-        self.layers = tuple(sorted(layers, key=lambda layer: layer.index))
+        self._groups = make_groups(shape, roles, dtype, self._card, self.device)
+        turns = make_turns(roles, self._groups)
+        self._step = Step(self._allocator, self._groups, turns, self.device, self.backend)
+        group_of = {layer.index: group for group in self._groups for layer in group.layers}
+        self.layers = tuple(
+            Layer(turn, role, group_of[role.owner], self._step, self._scratch, self.backend)
+            for turn, role in zip(turns, roles, strict=True)
+        )
+        self._owners = [layer for layer in self.layers if not layer.role.borrows]
         self._scratch.tensor = self._scratch.reserve(shape)
 
     @classmethod
     def from_config(
         cls, config: Any, format: FormatSpec | list[FormatSpec] = "int8", *, tp: int = 1, **options: Any
     ) -> PagedQuantCache:
-        """A cache for one of `tp` ranks, with a layer for each of the model's that has keys of its own.
+        """A cache with a layer for each of a model's attention layers.
 
-        `config` is a model id, a path, a dict or a transformers config. `options` are the constructor's.
+        Args:
+            config: A model id, a path, a dict or a transformers config.
+            tp: The cache is for one of this many tensor-parallel ranks.
+            options: The constructor's, such as `max_tokens`.
+
+        Raises:
+            NotImplementedError: If the config is not understood, or a layer cannot be stored.
         """
         from kvquant.sizing.config_rules import read_architecture
 
-        architecture = read_architecture(config)
-        cache = cls(format=format, **architecture.per_rank(tp).cache_arguments() | options)
+        architecture = read_architecture(config).per_rank(tp)
+        arguments = architecture.cache_arguments() | {"format": architecture.formats_per_layer(format)}
+        shared = {name: saved.one_or_all(x) if isinstance(x, list) else x for name, x in arguments.items()}
+        cache = cls(**shared | options)
         cache._model = architecture.identity
         return cache
 
@@ -120,19 +161,27 @@ class PagedQuantCache:
         return self._settled().shape.max_seqs
 
     @property
+    def free_tokens(self) -> int:
+        """The tokens that the free pages hold. Pages that are only kept as published prefixes count as free."""
+        return self._settled().free_pages * PAGE
+
+    @property
     def sequences(self) -> list[int]:
+        """The live sequences."""
         return list(self._settled().sequences)
 
     def length(self, seq: int) -> int:
+        """A sequence's tokens, with those of the step under way."""
         return self._settled()[seq].length
 
     def memory(self) -> memory.MemoryReport:
-        return memory.report(self.layers, self._settled(), self._step.device_bytes + self._scratch.nbytes)
+        """What the cache has allocated and what its sequences hold, in bytes. It prints as a table."""
+        return memory.report(self._owners, self._settled(), self._step.device_bytes + self._scratch.nbytes)
 
     def tensors(self) -> list[Tensor]:
         """The device tensors that steps read and write. Those that a graph holds move only when the cache grows."""
         self._settled()
-        own = [tensor for layer in self.layers for tensor in (layer.storage.pages, layer.storage.recent)]
+        own = [tensor for layer in self._owners for tensor in (layer.storage.pages, layer.storage.recent)]
         shared = [tensor for group in self._groups for tensor in (group.table, group.plan.tensor)]
         return own + shared + self._scratch.tensors
 
@@ -152,14 +201,16 @@ class PagedQuantCache:
         self._settled()
         if num_q_heads is None and self._scratch.q_heads is None:
             raise ValueError("num_q_heads must be given, to warm_up or to the cache, got None")
-        heads = checks.whole("num_q_heads", self._scratch.q_heads if num_q_heads is None else num_q_heads)
-        recent = self.layers[0].storage.recent
-        q = recent.new_empty(0, heads, recent.shape[-1])
-        inputs.check_attention(q, None, None, recent, self._scratch.q_heads)
-        for group in self._groups:
-            options = inputs.parse_options(q, group.window, None, softcap, sinks, alibi_slopes)
-            storages = [layer.storage for layer in group.layers]
-            warming.warm_up(self.backend, storages, group.plan, heads, options, return_lse, self._scratch.tensor)
+        calls: list[list[warming.LayerCall]] = [[] for _ in self._groups]
+        for layer in self.layers:
+            heads = checks.whole("num_q_heads", layer.role.q_heads if num_q_heads is None else num_q_heads)
+            recent = layer.storage.recent
+            q = recent.new_empty(0, heads, recent.shape[-1])
+            inputs.check_attention(q, None, None, recent, layer.role.q_heads)
+            options = layer.own_options(inputs.parse_options(q, layer.plan, None, softcap, sinks, alibi_slopes))
+            calls[layer.group.index].append(warming.LayerCall(layer.storage, heads, options))
+        for group, its_calls in zip(self._groups, calls, strict=True):
+            warming.warm_up(self.backend, its_calls, group.plan, return_lse, self._scratch.tensor)
 
     def _add(
         self, like: Sequence | saved.SavedSequence, starts: list[PageList], fill: Callable[[Sequence], object]
@@ -171,10 +222,43 @@ class PagedQuantCache:
             fill(allocator.add(like.length, like.floor, like.cuts, starts))
             return seq
 
-    def add_sequence(self) -> int:
-        """A new, empty sequence. Ids are never reused."""
-        starts = [PageList() for _ in self._settled().pools]
-        return self._add(Sequence(0, starts), starts, lambda sequence: None)
+    def add_sequence(self, token_ids: Any = None, salt: prefixes.Salt = None) -> int:
+        """A new sequence. Ids are never reused.
+
+        Args:
+            token_ids: Its prompt, as a list, array or tensor of integers. The sequence then starts on the longest
+                published prefix of whole pages that leaves a token to compute. `length` says how much it got.
+            salt: Only prefixes that were published with this salt count.
+
+        Raises:
+            OutOfSequencesError: If the cache already holds `max_seqs`.
+        """
+        allocator = self._settled()
+        tokens = prefixes.parse_tokens(() if token_ids is None else token_ids)
+        usable = min(max(len(tokens), 1), allocator.shape.context_limit) - 1
+        pages, starts = prefixes.find(allocator, prefixes.names_of(tokens, usable // PAGE, salt))
+        return self._add(Sequence(0, starts, pages * PAGE, pages), starts, lambda sequence: None)
+
+    def publish(self, seq: int, token_ids: Any, salt: prefixes.Salt = None) -> None:
+        """Name the sequence's full pages by their tokens, so that `add_sequence` can find them.
+
+        They stay findable after `free`, until the pool needs them. This makes the latest step final.
+
+        Args:
+            token_ids: The sequence's tokens from its first. Pages beyond them are not published, and tokens beyond the
+                sequence are ignored.
+            salt: Sequences with different salts never share. Put in it whatever else changes the keys, such as an
+                adapter or an image, or whoever must not learn of another's prompts.
+
+        Raises:
+            StepError: If a step is unfinished.
+        """
+        self._step.require_finished("publish")
+        sequence, tokens = self._allocator[seq], prefixes.parse_tokens(token_ids)
+        names = prefixes.names_of(tokens, min(len(tokens), sequence.length) // PAGE, salt)
+        self._step.end()
+        with self._step.journal.change(lambda: None):
+            prefixes.publish(self._allocator, sequence, names)
 
     def _remove(self, seq: int, result: T) -> T:
         """`result` is handed over inside the commit, so that no interruption loses both it and the sequence."""
@@ -184,16 +268,35 @@ class PagedQuantCache:
             return result
 
     def free(self, seq: int) -> None:
+        """End a sequence, and release the pages that no other holds."""
         self._remove(seq, None)
+
+    def fits(self, counts: Mapping[int, int]) -> bool:
+        """Whether `begin_step(counts)` would find room, in the pool and within `max_context`. Nothing changes."""
+        allocator = self._settled()
+        sequences, numbers = allocator.parse(counts)
+        if any(x.length + count > allocator.shape.context_limit for x, count in zip(sequences, numbers, strict=True)):
+            return False
+        try:
+            self._table_rows_to_add(allocator.plan_growth(sequences, numbers, True))
+        except OutOfPagesError:
+            return False
+        return True
 
     def begin_step(
         self, counts: Mapping[int, int], *, graph_rows: int | None = None, append: bool = True, hold: bool = False
     ) -> None:
-        """Announce a forward pass: new tokens per sequence, packed in this order. Lengths advance here.
+        """Announce a forward pass. Pages are reserved and lengths advance here, and then each layer is called once.
 
-        Pass `graph_rows` before capturing or replaying a decode graph of that many rows. With
-        `append=False` the tokens only ask: layers are called as `layer(q)`, and see all that is cached.
-        With `hold=True`, `abort_step` can undo the step even after its last layer, until `end_step`.
+        Args:
+            counts: Each sequence's new tokens. The layers get them packed in this order.
+            graph_rows: Pass it before you capture or replay a decode graph of that many rows.
+            append: If False, the tokens only ask: layers are called as `layer(q)`, and see all that is cached.
+            hold: `abort_step` can then undo the step even after its last layer, until `end_step`.
+
+        Raises:
+            OutOfPagesError: If there is no room. Nothing has changed.
+            StepError: If the step before is unfinished.
         """
         self._step.require_finished("begin_step")
         self._step.close()
@@ -201,23 +304,24 @@ class PagedQuantCache:
         if graph_rows is not None:
             check_graph_step(graph_rows, numbers)
         growth = self._allocator.plan_growth(sequences, numbers, append)
-        if growth.busy and not self._step.rows.have_room_for(growth):
-            self._make_room_in_tables(growth)
+        if growth.busy and not self._step.rows.have_room_for(growth) and (rows := self._table_rows_to_add(growth)):
+            self._resize(replace(self._allocator.shape, least_table_rows=2 * rows))
             growth = self._allocator.plan_growth(sequences, numbers, append)
         self._step.begin(growth, append, graph_rows is not None, hold, self._scratch.budgeted)
 
-    def _make_room_in_tables(self, growth: Growth) -> None:
+    def _table_rows_to_add(self, growth: Growth) -> int:
         """Only many forks of a long prompt, all in one step, need more entries than the tables start with."""
-        rows, shape = self._step.rows, self._allocator.shape
+        rows = self._step.rows
         needed = rows.needed(growth.ends)
         if needed <= rows.count:
-            return
+            return 0
         if self._step.graphed or self._scratch.budgeted:
-            raise OutOfPagesError(
+            message = (
                 f"the page table is too small for {len(growth.ends):,} sequences of {sum(growth.ends):,} tokens in one"
                 " step, and cannot grow under a graph or max_bytes: pass max_context, to the cache or to grow()"
             )
-        self._resize(replace(shape, least_table_rows=2 * needed))
+            raise OutOfPagesError(message, needed * SHORT_ROW, rows.count * SHORT_ROW)
+        return needed
 
     def end_step(self) -> None:
         """Make a finished step final. Only a step begun with `hold=True` needs this, to release its backups early."""
@@ -229,7 +333,12 @@ class PagedQuantCache:
         return self._step.abort()
 
     def fork(self, seq: int) -> int:
-        """A new sequence with the same tokens, sharing the full pages."""
+        """A new sequence with the same tokens. It shares the full pages, and gets a copy of the recent tokens.
+
+        Raises:
+            OutOfSequencesError: If the cache already holds `max_seqs`.
+            StepError: If a step is unfinished.
+        """
         self._step.require_finished("fork")
         parent = self._allocator[seq]
         self._allocator.check_room(parent.length, parent.lists)
@@ -237,7 +346,7 @@ class PagedQuantCache:
         parent.quiet_until = 0  # its open page is shared too: it holds nothing yet, and whoever grows takes a fresh one
 
         def copy_rings(child: Sequence) -> None:
-            for layer in self.layers:
+            for layer in self._owners:
                 layer.storage.recent[child.slot] = layer.storage.recent[parent.slot]
 
         return self._add(parent, parent.lists, copy_rings)
@@ -247,12 +356,17 @@ class PagedQuantCache:
         self._allocator.check_truncation(self._settled()[seq], length)
 
     def truncate(self, seq: int, length: int) -> None:
-        """Keep the first `length` tokens. Within 32 tokens of the greatest length reached, this is exact."""
+        """Keep the first `length` tokens. Within 32 tokens of the greatest length reached, this is exact.
+
+        Raises:
+            ValueError: If the sequence is shorter, or a window has dropped tokens that it would need.
+            StepError: If a step is unfinished.
+        """
         self._step.require_finished("truncate")
         sequence = self._allocator[seq]
         length = self._allocator.check_truncation(sequence, length)
-        kept = cuts.after_truncation(sequence, length, self.layers)
-        parts = cuts.ring_parts(sequence, length, self.layers) if cuts.reopens_page(sequence, length) else []
+        kept = cuts.after_truncation(sequence, length, self._owners)
+        parts = cuts.ring_parts(sequence, length, self._owners) if cuts.reopens_page(sequence, length) else []
         mark, overwritten = Mark(sequence), [part.to("cpu", copy=True) for part in parts]
 
         def undo() -> None:
@@ -267,7 +381,7 @@ class PagedQuantCache:
     def _export(self, call: str, seq: int) -> saved.SavedSequence:
         self._step.require_finished(call)
         layout = saved.describe(self._allocator.shape, self.dtype, self._model)
-        return transfer.export(self._allocator[seq], self.layers, layout)
+        return transfer.export(self._allocator[seq], self._owners, layout)
 
     def _starts(self, sequence: saved.SavedSequence, name: str) -> list[PageList]:
         sequence.check_model(self._model, name)
@@ -277,20 +391,25 @@ class PagedQuantCache:
         self._allocator.check_room(sequence.length, starts)
         self._step.end()
         shared = [len(start.held(sequence.length)) for start in starts]
-        return self._add(sequence, starts, lambda new: transfer.fill(new, self.layers, sequence, shared))
+        return self._add(sequence, starts, lambda new: transfer.fill(new, self._owners, sequence, shared))
 
     def offload(self, seq: int) -> saved.SavedSequence:
         """Move a sequence to host memory, bit for bit, and free it here."""
         return self._remove(seq, self._export("offload", seq))
 
     def restore(self, sequence: saved.SavedSequence, *, prefix: int | None = None) -> int:
-        """Bring an offloaded sequence back as a new one, sharing the leading pages that `prefix` holds too."""
+        """Bring an offloaded sequence back as a new one, sharing the leading pages that `prefix` holds too.
+
+        Raises:
+            OutOfPagesError: If there is no room.
+            ValueError: If it comes from a cache of another shape or model.
+        """
         self._step.require_finished("restore")
         if not isinstance(sequence, saved.SavedSequence):
             raise TypeError(f"sequence must be what offload returned, got {type(sequence).__name__}")
         starts = self._starts(sequence, "sequence")
         if prefix is not None:
-            transfer.share_prefix(starts, self._allocator[prefix], self.layers, sequence)
+            transfer.share_prefix(starts, self._allocator[prefix], self._owners, sequence)
         return self._import(sequence, starts)
 
     def save(self, seq: int, path: saved.FilePath) -> None:
@@ -298,7 +417,12 @@ class PagedQuantCache:
         saved.write(self._export("save", seq), path)
 
     def load(self, path: saved.FilePath) -> int:
-        """Read a saved sequence, as a new sequence."""
+        """Read a saved sequence, as a new sequence.
+
+        Raises:
+            OutOfPagesError: If there is no room.
+            ValueError: If the file is damaged, or comes from a cache of another shape or model.
+        """
         self._step.require_finished("load")
         name = repr(str(path))
         sequence = saved.read(path, lambda x: self._allocator.check_room(x.length, self._starts(x, name)))

@@ -30,13 +30,18 @@ MAX_LAYOUT_BYTES = 1 << 16
 FilePath = str | os.PathLike[str]
 
 
+def one_or_all(values: list[Any]) -> Any:
+    """The value that all layers have, or else the list."""
+    return values[0] if len(set(values)) == 1 else values
+
+
 def describe(shape: CacheShape, dtype: torch.dtype, model: dict[str, Any] | None = None) -> dict[str, Any]:
     """What two caches must agree on to exchange sequences."""
     layers = shape.layers
     return {
         "num_layers": len(layers),
-        "num_kv_heads": layers[0].kv_heads,
-        "head_dim": layers[0].record.head_dim,
+        "num_kv_heads": one_or_all([layer.kv_heads for layer in layers]),
+        "head_dim": one_or_all([layer.record.head_dim for layer in layers]),
         "dtype": str(dtype).removeprefix("torch."),
         "format": [layer.record.name for layer in layers],
         "window": [layer.window for layer in layers],

@@ -22,7 +22,7 @@ class Scratch:
     """
 
     def __init__(self, card: Card | None, q_heads: int | None, budgeted: bool, device: torch.device) -> None:
-        """`card` is None for a back end that needs no scratch."""
+        """`card` is None for a back end that needs no scratch. `q_heads` is the most of any layer."""
         self._card, self.q_heads, self.budgeted, self._device = card, q_heads, budgeted, device
         self.tensor: Tensor | None = None
         self._workspace: Tensor | None = None
@@ -40,7 +40,7 @@ class Scratch:
         self.tensor, self._workspace, self.budgeted = None, None, False
 
     def partial_floats(self, shape: CacheShape, q_heads: int | None = None) -> int:
-        heads = q_heads or self.q_heads or ASSUMED_GROUP * shape.layers[0].kv_heads
+        heads = q_heads or self.q_heads or ASSUMED_GROUP * max(layer.kv_heads for layer in shape.layers)
         return 0 if self._card is None else shape.partial_floats(heads, self._card, self.budgeted)
 
     def floats(self, shape: CacheShape, q_heads: int | None = None) -> int:

@@ -9,13 +9,12 @@ import torch
 
 from kvquant.cache import allocator, backups
 from kvquant.cache.allocator import Allocator, Growth
-from kvquant.cache.groups import PENDING, LayerGroup, LayerState
+from kvquant.cache.groups import PENDING, LayerGroup, Turn
 from kvquant.cache.journal import Journal
 from kvquant.cache.rows import TableRows
 from kvquant.cache.sequences import Sequence
 from kvquant.format.errors import StepError
 from kvquant.kernels import operations
-from kvquant.ops.plan import Plan
 
 
 class Phase(Enum):
@@ -31,9 +30,11 @@ IDLE, TURNS, GRAPH, DONE = Phase  # an Enum is slow to look up, and every layer 
 class Step:
     """A layer reports its eager calls here. The kernels count those of compiled code and graphs in the plan."""
 
-    def __init__(self, owner: Allocator, groups: list[LayerGroup], device: torch.device, backend: str) -> None:
-        self.allocator, self.groups, self._backend = owner, groups, backend
-        self.layers = sorted((layer for group in groups for layer in group.layers), key=lambda layer: layer.index)
+    def __init__(
+        self, owner: Allocator, groups: list[LayerGroup], turns: list[Turn], device: torch.device, backend: str
+    ) -> None:
+        self.allocator, self.groups, self.layers, self._backend = owner, groups, turns, backend
+        self._lenders = [turn.owner for turn in turns if turn.last_reader != turn.index]
         self.rows = TableRows(owner)
         self.journal = Journal(self.rows.rebuild)
         self.phase = IDLE
@@ -45,7 +46,7 @@ class Step:
         self._tokens, self._held = 0, False
         self._pages_due = False  # whether the step's short tasks fill pages that have yet to be quantized
         self._reported = 0  # the layers that an eager call has served
-        self._started: LayerState | None = None  # the latest that one began on
+        self._started: Turn | None = None  # the latest that one began on
         self._compiled_call = False  # compiled code only writes this and a layer's rows, so that it adds no guard
 
     def _fault(self) -> str | None:
@@ -58,10 +59,10 @@ class Step:
         if waiting is not None and self.phase is TURNS:
             return f"layer {waiting.index} has not been called"
         for group in self.groups:
-            calls = group.plan.calls(len(group.layers), wait=self._reported > 0)
-            if calls < len(group.layers):
+            calls = group.plan.calls(group.calls, wait=self._reported > 0)
+            if calls < group.calls:
                 return "its graph was not replayed, or has too few rows, or was captured before the cache grew"
-            if calls > len(group.layers) and self.phase is TURNS:
+            if calls > group.calls and self.phase is TURNS:
                 return "a layer was called twice, which overwrote its tokens"
         return None
 
@@ -93,6 +94,11 @@ class Step:
         self._reported, self._started, self._compiled_call = 0, None, False
         for layer in self.layers:
             layer.rows = PENDING
+        self._drop_lent()
+
+    def _drop_lent(self) -> None:
+        for lender in self._lenders:
+            lender.lent = None
 
     def _stop(self) -> None:
         """A graph replayed from here until the next step sees only padding. It may be repeated."""
@@ -114,6 +120,7 @@ class Step:
         if self.phase is TURNS:
             self.phase, self._compiled_call = DONE, False
         self.backups = []
+        self._drop_lent()
 
     def begin(self, growth: Growth, append: bool, graph: bool, hold: bool, budgeted: bool) -> None:
         """`growth` is known to fit the pools, and its sequences to fit the tables."""
@@ -159,15 +166,14 @@ class Step:
         if self.graphed:
             self._retired += [group.plan.tensor for group in self.groups]
             for group in self.groups:
-                plan = group.plan
-                group.plan = Plan(plan.max_seqs, plan.workers, plan.window, plan.tensor.device)
+                group.plan = group.plan.empty_copy()
             self.graphed = False
 
     @property
     def device_bytes(self) -> int:
         return sum(copy.device_bytes for copy in self.backups) + sum(plan.nbytes for plan in self._retired)
 
-    def check_turn(self, layer: LayerState) -> None:
+    def check_turn(self, layer: Turn) -> None:
         """Before an eager call."""
         if self.journal.repair is not None:
             self.journal.settle()
@@ -183,11 +189,11 @@ class Step:
             )
         if self._started is layer:  # its last call failed, perhaps after it had overwritten what this one must read
             for copy in self.backups:
-                if copy.layer is layer:
+                if copy.layer is layer.owner:
                     copy.restore()
         self._started = layer
 
-    def report(self, layer: LayerState, rows: int, compiled: bool = False) -> None:
+    def report(self, layer: Turn, rows: int, compiled: bool = False) -> None:
         """After a call. One that is being captured has stored nothing yet."""
         if compiled:
             layer.rows, self._compiled_call = rows, True
@@ -196,10 +202,12 @@ class Step:
             layer.rows, self._reported = rows, self._reported + (not captured)
             if self._reported == len(self.layers) and not self._held:
                 self.phase, self.backups = DONE, []
+                self._drop_lent()
 
-    def stored_length(self, layer: LayerState, sequence: Sequence) -> int:
+    def stored_length(self, layer: Turn, sequence: Sequence) -> int:
         """A layer holds a step's tokens only once it has stored them."""
-        served = layer.rows >= self._tokens and (self._reported or self._compiled_call)  # and not merely captured
+        ran = self._reported or self._compiled_call  # and was not merely captured
+        served = ran and self.layers[layer.last_reader].rows >= self._tokens
         if served or sequence not in self._growth.sequences or not self._fault():
             return sequence.length
         return self._growth.lengths[self._growth.sequences.index(sequence)]

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any, TypeVar
 
-from kvquant.format.layout import BLOCK, FORMATS, Record, record_layout
+from kvquant.format.layout import BLOCK, EXACT, FORMATS, Record, record_layout
 
 T = TypeVar("T")
 FormatSpec = str | tuple[str, str]
 
 MAX_LAYERS = 1024
 MAX_HEADS = 1024
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 MAX_SEQS = 65_536
 MAX_CONTEXT = 2**27  # tokens in one sequence
 MAX_TOKENS = 2**31  # tokens in one pool
@@ -46,29 +46,34 @@ def positive(name: str, value: Any) -> float:
 
 def parse_format(spec: Any) -> tuple[str, str]:
     """The names of the key and value formats. A pair may also be written "int8/int4"."""
-    names = tuple(spec.split("/")) if isinstance(spec, str) else spec
-    if (
-        not isinstance(names, tuple | list)
-        or len(names) not in ((1, 2) if isinstance(spec, str) else (2,))
-        or not all(isinstance(name, str) and name in FORMATS for name in names)
-    ):
-        raise ValueError(f"format must be one of {', '.join(FORMATS)} or a (keys, values) pair of them, got {spec!r}")
-    return names[0], names[-1]
+    names = [spec, spec] if isinstance(spec, str) and "/" not in spec else spec
+    names = names.split("/") if isinstance(names, str) else names
+    if isinstance(names, tuple | list) and len(names) == 2 and all(isinstance(name, str) for name in names):
+        keys, values = names
+        if (keys in FORMATS and values in FORMATS) or keys == values == EXACT:
+            return keys, values
+    raise ValueError(
+        f"format must be one of {', '.join(FORMATS)} or a (keys, values) pair of them, or {EXACT}, got {spec!r}"
+    )
 
 
 def storable_head_dim(head_dim: int) -> bool:
     return 32 <= head_dim <= MAX_HEAD_DIM and head_dim % BLOCK == 0
 
 
-def parse_record(head_dim: Any, spec: Any) -> Record:
+def parse_record(head_dim: Any, spec: Any, element_bytes: int = 2) -> Record:
     head_dim = whole("head_dim", head_dim)
     if not storable_head_dim(head_dim):
         raise ValueError(f"head_dim must be a multiple of {BLOCK} from 32 to {MAX_HEAD_DIM}, got {head_dim}")
-    return record_layout(head_dim, *parse_format(spec))
+    return record_layout(head_dim, *parse_format(spec), element_bytes)
 
 
-def parse_window(window: Any) -> int | None:
-    return None if window is None else whole("window", window, 1, MAX_TOKENS - 1)
+def parse_window(window: Any, attention_chunk: Any = None) -> int | None:
+    """The most tokens that a query sees. A layer has a sliding window, or fixed chunks, or neither."""
+    if window is not None and attention_chunk is not None:
+        raise ValueError(f"a layer may have a window or an attention_chunk, got both: {window} and {attention_chunk}")
+    name, size = ("window", window) if attention_chunk is None else ("attention_chunk", attention_chunk)
+    return None if size is None else whole(name, size, 1, MAX_TOKENS - 1)
 
 
 def per_layer(name: str, value: Any, num_layers: int, parse: Callable[[Any], T]) -> tuple[T, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
+from itertools import accumulate
 
 PAGE = 64  # tokens in a page
 RING = 128  # slots for a sequence's recent tokens
@@ -30,7 +31,7 @@ FIT_UNITS = 128.0  # a fit's errors are whole parts of a step, so that their sum
 SHORT_STEP = 16  # more new tokens of one sequence than this are a chunk
 TASK_TOKENS = 4  # query tokens that share one pass of the decode kernel over the pages
 UNIT_TOKENS = 16  # unquantized tokens that weigh as much as a page when work is dealt
-PARTIAL_EXTRA = 4  # floats after a split's weighted values: the peak, the sum, and padding to 16 bytes
+PARTIAL_EXTRA = 4  # floats after a split's weighted values: the peak, the sum, and room for a second sum
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ FORMATS = {
         Format("int4", bits=4, floating=False, top=15.0, mid=8.0),
     )
 }
+EXACT = "exact"  # no codes and no scales: a record is [2, PAGE, head_dim] in the model's dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,8 +80,12 @@ class Record:
     value_step: int
     size: int
 
-    def __reduce__(self) -> tuple[object, tuple[int, str, str]]:
-        return record_layout, (self.head_dim, self.keys.name, self.values.name)
+    def __reduce__(self) -> tuple[object, tuple[int, str, str, int]]:
+        return record_layout, (self.head_dim, self.keys.name, self.values.name, self.keys.bits // 8)
+
+    @property
+    def exact(self) -> bool:
+        return self.keys.name == EXACT
 
     @property
     def width(self) -> int:
@@ -104,14 +110,24 @@ class Record:
         return self.keys.name if self.keys is self.values else f"{self.keys.name}/{self.values.name}"
 
 
+def record_layout(head_dim: int, keys: str, values: str, element_bytes: int = 2, /) -> Record:
+    """`element_bytes` are those of the model's dtype, which only an exact record depends on."""
+    return _exact_record(head_dim, element_bytes) if keys == EXACT else _quantized_record(head_dim, keys, values)
+
+
 @cache
-def record_layout(head_dim: int, keys: str, values: str, /) -> Record:
+def _quantized_record(head_dim: int, keys: str, values: str) -> Record:
     key_format, value_format = FORMATS[keys], FORMATS[values]
     code_sizes = [PAGE * head_dim * fmt.bits // 8 for fmt in (key_format, value_format)]
-    starts = [0]
-    for size in (*code_sizes, *[2 * head_dim] * 3, *[2 * PAGE] * 2):
-        starts.append(starts[-1] + size)
-    return Record(head_dim, key_format, value_format, *starts)
+    scale_sizes = [2 * head_dim] * 3 + [2 * PAGE] * 2
+    return Record(head_dim, key_format, value_format, *accumulate(code_sizes + scale_sizes, initial=0))
+
+
+@cache
+def _exact_record(head_dim: int, element_bytes: int) -> Record:
+    fmt = Format(EXACT, bits=8 * element_bytes, floating=True, top=0.0, mid=0.0)
+    sizes = [PAGE * head_dim * element_bytes] * 2 + [0] * 5
+    return Record(head_dim, fmt, fmt, *accumulate(sizes, initial=0))
 
 
 class Header(IntEnum):

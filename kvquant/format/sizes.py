@@ -124,7 +124,8 @@ class CacheShape:
         return pages + self.ring_bytes() + self.table_bytes(length)
 
     def workers(self, window: int | None, card: cards.Card) -> int:
-        workers = workers_for(self.layers[0].kv_heads, self.pool_pages(window), self.max_seqs, card)
+        kv_heads = min(layer.kv_heads for layer in self.layers if layer.window == window)
+        workers = workers_for(kv_heads, self.pool_pages(window), self.max_seqs, card)
         return min(workers, self.max_workers)
 
     def partial_floats(self, q_heads: int, card: cards.Card, drafts: bool = False) -> int:

@@ -63,7 +63,7 @@ def attend(
     writes: bool,
     workspace: chunks.Workspace | None = None,
 ) -> None:
-    """Attend and keep the tokens. Without `writes`, the step has no chunk, and leaves its pages to `write_pages`."""
+    """Attend, and keep the short tasks' tokens. Without `writes`, pages and chunks are left to a later call."""
     backend, (out, lse, _) = load(name), results
     if (
         schedule.chunks
@@ -71,7 +71,7 @@ def attend(
         and chunks.is_faster(name, out, storage.pages.shape[1], schedule.chunks)
     ):
         backend.attend(inputs, storage, schedule._replace(chunked=False), options, results)
-        chunks.attend(backend, inputs, storage, schedule.chunks, options.scale, out, workspace)
+        chunks.attend(backend, inputs, storage, schedule, options.scale, out, workspace)
     else:
         backend.attend(inputs, storage, schedule, options, results)
     if writes:

@@ -14,11 +14,11 @@ from kvquant.kernels.settings import Settings
 
 
 class Storage(NamedTuple):
-    """One layer's tensors."""
+    """One layer's tensors. The first axis of each may have any stride, so they can be views of an engine's pool."""
 
     pages: Tensor  # uint8 [pages, KV heads, record bytes]
     recent: Tensor  # [slots, KV heads, 2, RING_ROWS, head_dim]; the token at position p is at p % RING
-    table: Tensor  # int32 [slots, pages per sequence]
+    table: Tensor  # int32 [rows, pages per sequence]
     record: Record
 
 
@@ -49,6 +49,27 @@ class Entry(NamedTuple):
         return table[self.table_row : self.table_row + self.reach].view(-1)
 
 
+class Chunk(NamedTuple):
+    """What the host must know of a chunk to give it to PyTorch's attention."""
+
+    task: int  # its number in the plan
+    length: int
+    tokens: int
+    row: int
+
+
+class Batch(NamedTuple):
+    """A step as an engine keeps it on the device. `ops.plan_on_device` describes the fields."""
+
+    starts: Tensor
+    ends: Tensor
+    slots: Tensor
+    marks: Tensor | None
+    num_slots: int
+    padding_slot: int
+    max_count: int
+
+
 class Schedule(NamedTuple):
     """A step's plan on the device, and what the host must know of it to launch. All decode steps look alike.
 
@@ -61,7 +82,7 @@ class Schedule(NamedTuple):
     chunked: bool  # whether to attend for chunks too
     settings: Settings | None = None  # instead of the card's own
     tasks: int | None = None
-    chunks: Sequence[Entry] = ()
+    chunks: Sequence[Chunk] = ()
 
     def most_tasks(self, rows: int, slots: int) -> int:
         if self.tasks is not None:
@@ -75,6 +96,7 @@ class Options(NamedTuple):
     scale: Any
     softcap: Any
     window: Any
+    aligned: Any  # True if the window does not slide, but starts at a multiple of its size
     sinks: Any
     slopes: Any
 
@@ -99,11 +121,15 @@ class Backend(NamedTuple):
     `write_pages(storages, schedule)` quantizes the pages that short tasks have filled, from the recent tokens alone.
     The layers have one shape and one table.
 
-    `widen(storage, pages, first, out)` reads pages from number `first` on into out [2, KV heads, tokens, head_dim].
+    `widen(storage, plan, task, first, out)` reads what a task has cached, in pages or its ring, from page number
+    `first` on, into out [2, KV heads, whole pages of tokens, head_dim]. A token with a non-finite number gets NaN.
+
+    `plan(plan, batch, window, aligned)` fills a plan from tensors on its device, without waiting for them.
     """
 
     attend: Callable[[Inputs, Storage, Schedule, Options, Results], None]
     write: Callable[[Inputs, Storage, Schedule, bool], None]
     write_pages: Callable[[Sequence[Storage], Schedule], None]
-    widen: Callable[[Storage, Tensor, int, Tensor], None]
+    widen: Callable[[Storage, Tensor, int, int, Tensor], None]
+    plan: Callable[[Tensor, Batch, int | None, bool], None]
     card_of: Callable[[torch.device], Card]

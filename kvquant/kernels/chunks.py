@@ -15,14 +15,15 @@ from torch import Tensor
 
 from kvquant.format.layout import PAGE
 from kvquant.format.sizes import WORKSPACE_TOKENS, pages_for
-from kvquant.kernels.calls import Backend, Entry, Inputs, Options, Storage
-from kvquant.kernels.reference.tokens import read_recent
+from kvquant.kernels.calls import Backend, Chunk, Inputs, Options, Schedule, Storage
+from kvquant.kernels.reference.tokens import nan_if_spoiled
 
 # Given the bytes that would serve best, it returns some, as uint8. They hold at least one page.
 Workspace = Callable[[int], Tensor]
 
 FEW_CHUNKS = 4  # on a GPU each chunk costs the host its own launches, where the chunk kernel serves all with one
 GPU_TOKENS = 256  # with as many in the mean chunk, the products outlast those launches
+FLASH_HEAD_DIM = 256
 CPU_PAIRS = 2048  # (token, query head) pairs per KV head, from which widening is a small part of the time
 
 
@@ -32,16 +33,16 @@ def _cpu_multiplies(dtype: torch.dtype) -> bool:
     return dtype == torch.bfloat16 and bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
-def can_attend(q: Tensor, chunks: Sequence[Entry], options: Options, lse: Tensor | None) -> bool:
-    """SDPA has none of the options, and on a GPU it has no fused kernel for fp32 groups."""
+def can_attend(q: Tensor, chunks: Sequence[Chunk], options: Options, lse: Tensor | None) -> bool:
+    """SDPA has none of the options, and on a GPU it has no flash kernel for fp32 or for the widest heads."""
     if lse is not None or any(x is not None for x in (options.softcap, options.sinks, options.slopes)):
         return False
     if options.window is not None and any(x.length + x.tokens > options.window for x in chunks):
         return False
-    return q.is_cpu or (q.is_cuda and q.dtype != torch.float32)
+    return q.is_cpu or (q.is_cuda and q.dtype != torch.float32 and q.shape[2] <= FLASH_HEAD_DIM)
 
 
-def is_faster(backend: str, q: Tensor, kv_heads: int, chunks: Sequence[Entry]) -> bool:
+def is_faster(backend: str, q: Tensor, kv_heads: int, chunks: Sequence[Chunk]) -> bool:
     """Than the back end's own way. For first prompts it always is."""
     counts = [x.tokens for x in chunks if x.length]
     if q.is_cuda:
@@ -63,22 +64,19 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple
     return out, lse
 
 
-def _nan_if_spoiled(x: Tensor, dims: tuple[int, ...]) -> Tensor:
-    """Zero, or NaN where x has a non-finite number. SDPA would give an infinite key a weight of zero."""
-    return 0 * x.sum(dims, keepdim=True, dtype=torch.float32)
-
-
 def _attend_to_themselves(inputs: Inputs, rows: slice, batch: int, scale: float) -> tuple[Tensor, Tensor, Tensor]:
     """`batch` chunks of one length: the output, its log-sum-exp, and what to add to it to show spoiled inputs."""
     q, k, v = (x[rows].contiguous().unflatten(0, (batch, -1)).transpose(1, 2) for x in inputs if x is not None)
-    spoiled = _nan_if_spoiled(k, (2, 3)) + _nan_if_spoiled(v, (2, 3))
-    spoiled = spoiled.repeat_interleave(q.shape[1] // k.shape[1], 1) + _nan_if_spoiled(q, (3,))
+    spoiled = nan_if_spoiled(k, (2, 3)) + nan_if_spoiled(v, (2, 3))
+    spoiled = spoiled.repeat_interleave(q.shape[1] // k.shape[1], 1) + nan_if_spoiled(q, (3,))
     if q.is_cpu and not _cpu_multiplies(q.dtype):
         q, k, v = q.float(), k.float(), v.float()
     return *_flash(q, k, v, True, scale), spoiled
 
 
-def _cached_blocks(backend: Backend, storage: Storage, chunk: Entry, workspace: Workspace | None) -> Iterator[Tensor]:
+def _cached_blocks(
+    backend: Backend, storage: Storage, plan: Tensor, chunk: Chunk, workspace: Workspace | None
+) -> Iterator[Tensor]:
     """Keys and values [2, KV heads, tokens, head_dim]. Each block overwrites the one before."""
     _, heads, _, _, head_dim = storage.recent.shape
     page_bytes = 2 * heads * PAGE * head_dim * storage.recent.element_size()
@@ -87,14 +85,9 @@ def _cached_blocks(backend: Backend, storage: Storage, chunk: Entry, workspace: 
     block_pages = min(len(memory), wanted) // page_bytes
     space = memory[: block_pages * page_bytes].view(storage.recent.dtype).view(2, heads, -1, head_dim)
     for first in range(0, pages_for(chunk.length), block_pages):
-        start, end = first * PAGE, min((first + block_pages) * PAGE, chunk.length)
-        split = min(max(start, chunk.paged * PAGE), end)
-        if start < split:
-            backend.widen(storage, chunk.pages_in(storage.table), first, space[:, :, : split - start])
-        if split < end:
-            recent = read_recent(storage, chunk.slot, split, end).transpose(0, 1)
-            torch.add(recent, _nan_if_spoiled(recent, (3,)), out=space[:, :, split - start : end - start])
-        yield space[:, :, : end - start]
+        tokens = min(block_pages * PAGE, chunk.length - first * PAGE)
+        backend.widen(storage, plan, chunk.task, first, space[:, :, : pages_for(tokens) * PAGE])
+        yield space[:, :, :tokens]
 
 
 def _add_blocks(q: Tensor, out: Tensor, lse: Tensor, blocks: Iterator[Tensor], kv_heads: int, scale: float) -> Tensor:
@@ -109,10 +102,10 @@ def _add_blocks(q: Tensor, out: Tensor, lse: Tensor, blocks: Iterator[Tensor], k
     return total.reshape(q.shape)
 
 
-def _batches(chunks: Sequence[Entry]) -> Iterator[list[Entry]]:
+def _batches(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
     """Neighbouring first prompts of one length share a call."""
 
-    def key(numbered: tuple[int, Entry]) -> tuple[int, ...]:
+    def key(numbered: tuple[int, Chunk]) -> tuple[int, ...]:
         number, chunk = numbered
         return (number,) if chunk.length else (chunk.tokens, chunk.row - number * chunk.tokens)
 
@@ -124,7 +117,7 @@ def attend(
     backend: Backend,
     inputs: Inputs,
     storage: Storage,
-    chunks: Sequence[Entry],
+    schedule: Schedule,
     scale: float,
     out: Tensor,
     workspace: Workspace | None,
@@ -132,11 +125,12 @@ def attend(
     """Fill the chunks' rows of `out`."""
     assert inputs.q is not None
     with torch.no_grad(), torch.autocast(out.device.type, enabled=False):
-        for batch in _batches(chunks):
+        for batch in _batches(schedule.chunks):
             chunk = batch[0]
             rows = slice(chunk.row, chunk.row + len(batch) * chunk.tokens)
             result, lse, spoiled = _attend_to_themselves(inputs, rows, len(batch), scale)
             if chunk.length:
-                q, blocks = inputs.q[rows].transpose(0, 1), _cached_blocks(backend, storage, chunk, workspace)
+                q = inputs.q[rows].transpose(0, 1)
+                blocks = _cached_blocks(backend, storage, schedule.plan, chunk, workspace)
                 result = _add_blocks(q, result[0], lse, blocks, storage.pages.shape[1], scale)
             torch.add(result, spoiled, out=out[rows].unflatten(0, (len(batch), -1)).transpose(1, 2))

@@ -10,40 +10,46 @@ from torch import Tensor
 
 from kvquant.format.layout import record_layout
 from kvquant.kernels import backends, settings
-from kvquant.kernels.calls import Inputs, Options, Results, Schedule, Storage
+from kvquant.kernels.calls import Batch, Inputs, Options, Results, Schedule, Storage
 from kvquant.kernels.chunks import Workspace
-
-
-def _outputs(q: Tensor, return_lse: bool) -> tuple[Tensor, Tensor | None]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
 
 
 def attend(
     backend: str,
-    q: Tensor,
-    k: Tensor | None,
-    v: Tensor | None,
+    inputs: tuple[Tensor, Tensor | None, Tensor | None],
     storage: Storage,
     schedule: Schedule,
     options: Options,
     return_lse: bool,
-    defer_pages: bool,
+    writes: bool,
     scratch: Tensor | None = None,
     workspace: Workspace | None = None,
+    out: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    writes = k is not None and (schedule.chunked or not defer_pages)
+    """Without `writes`, a later call must store the step's chunks and the pages that it fills."""
+    q, k, v = inputs
     if k is None or v is None:
         k = v = q[:, : storage.pages.shape[1]]  # never read: the step appends nothing
+        writes = False
     if torch.compiler.is_compiling():
         layer = flatten(backend, storage, schedule)
-        out, lse = torch.ops.kvquant.attend(
+        result, lse = torch.ops.kvquant.attend(
             q.detach(), k.detach(), v.detach(), *layer, *options, scratch, writes, return_lse
         )
+        out = result if out is None else out.copy_(result)
     else:
-        out, lse = _outputs(q, return_lse)
+        out = q.new_empty(q.shape) if out is None else out
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
         results = Results(out, lse, scratch)
         backends.attend(backend, Inputs(q, k, v), storage, schedule, options, results, writes, workspace)
     return (out, lse) if return_lse else out
+
+
+def plan(backend: str, target: Tensor, batch: Batch, window: int | None, aligned: bool) -> None:
+    if torch.compiler.is_compiling():
+        torch.ops.kvquant.plan(target, *batch, window, aligned, backend)
+    else:
+        backends.load(backend).plan(target, batch, window, aligned)
 
 
 def store(backend: str, q: Tensor | None, k: Tensor, v: Tensor, storage: Storage, schedule: Schedule) -> None:
@@ -71,11 +77,9 @@ def write_pages(backend: str, storages: Sequence[Storage], schedule: Schedule) -
 
 
 def _are_alike(a: Storage, b: Storage) -> bool:
-    return (
-        a.table is b.table
-        and a.record is b.record
-        and (a.pages.shape, a.recent.dtype) == (b.pages.shape, b.recent.dtype)
-    )
+    if a.table is not b.table or a.record is not b.record or a.recent.dtype != b.recent.dtype:
+        return False
+    return (a.pages.shape, a.pages.stride(), a.recent.stride()) == (b.pages.shape, b.pages.stride(), b.recent.stride())
 
 
 def flatten(backend: str, storage: Storage, schedule: Schedule) -> tuple[Any, ...]:
@@ -88,26 +92,29 @@ def flatten(backend: str, storage: Storage, schedule: Schedule) -> tuple[Any, ..
 
 def _unflatten(pages: Tensor, recent: Tensor, table: Tensor, *rest: Any) -> tuple[str, Storage, Schedule]:
     plan, workers, task_tokens, chunked, chosen, keys, values, backend = rest
-    storage = Storage(pages, recent, table, record_layout(recent.shape[-1], keys, values))
+    storage = Storage(pages, recent, table, record_layout(recent.shape[-1], keys, values, recent.element_size()))
     return backend, storage, Schedule(plan, workers, task_tokens, chunked, chosen and settings.from_numbers(chosen))
 
 
 def _fake_attend(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     """An operation cannot return None, so the log-sum-exp is empty if it was not asked for."""
-    out, lse = _outputs(q, return_lse=args[-1])
-    return out, q.new_empty(0, dtype=torch.float32) if lse is None else lse
+    return_lse = args[-1]
+    return q.new_empty(q.shape), q.new_empty(q.shape[:2] if return_lse else 0, dtype=torch.float32)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    *layer, scale, softcap, window, sinks, slopes, scratch, writes, return_lse = args
+    *layer, scale, softcap, window, aligned, sinks, slopes, scratch, writes, return_lse = args
     backend, storage, schedule = _unflatten(*layer)
     out, lse = _fake_attend(q, *args)
-    options, results = (
-        Options(scale, softcap, window, sinks, slopes),
-        Results(out, lse if return_lse else None, scratch),
-    )
+    options = Options(scale, softcap, window, aligned, sinks, slopes)
+    results = Results(out, lse if return_lse else None, scratch)
     backends.attend(backend, Inputs(q, k, v), storage, schedule, options, results, writes)
     return out, lse
+
+
+def _plan(target: Tensor, *args: Any) -> None:
+    *batch, window, aligned, backend = args
+    backends.load(backend).plan(target, Batch(*batch), window, aligned)
 
 
 def _store(q: Tensor | None, k: Tensor, v: Tensor, *layer: Any) -> None:
@@ -129,14 +136,16 @@ _LAYER_SCHEMA = f"Tensor(a!) pages, Tensor(b!) recent, {_SHARED_SCHEMA}"
 # Library.define costs about 2 us a call, against 20 to 35 us for a mutating custom_op.
 _library = torch.library.Library("kvquant", "DEF")
 _library.define(
-    f"attend(Tensor q, Tensor k, Tensor v, {_LAYER_SCHEMA}, float scale, float? softcap, int? window, Tensor? sinks,"
-    " Tensor? slopes, Tensor(d!)? scratch, bool writes, bool return_lse) -> (Tensor, Tensor)"
+    f"attend(Tensor q, Tensor k, Tensor v, {_LAYER_SCHEMA}, float scale, float? softcap, int? window, bool? aligned,"
+    " Tensor? sinks, Tensor? slopes, Tensor(d!)? scratch, bool writes, bool return_lse) -> (Tensor, Tensor)"
 )
 _library.define(f"store(Tensor? q, Tensor k, Tensor v, {_LAYER_SCHEMA}) -> ()")
 _library.define(f"write_pages(Tensor(a!)[] pages, Tensor[] recent, {_SHARED_SCHEMA}) -> ()")
-_library.impl("attend", _attend, "CompositeExplicitAutograd")
-_library.impl("store", _store, "CompositeExplicitAutograd")
-_library.impl("write_pages", _write_pages, "CompositeExplicitAutograd")
-torch.library.register_fake("kvquant::attend", _fake_attend, lib=_library)
-torch.library.register_fake("kvquant::store", lambda *args: None, lib=_library)
-torch.library.register_fake("kvquant::write_pages", lambda *args: None, lib=_library)
+_library.define(
+    "plan(Tensor(a!) plan, Tensor starts, Tensor ends, Tensor slots, Tensor(b!)? marks, int num_slots,"
+    " int padding_slot, int max_count, int? window, bool aligned, str backend) -> ()"
+)
+for _name, _function in {"attend": _attend, "store": _store, "write_pages": _write_pages, "plan": _plan}.items():
+    _library.impl(_name, _function, "CompositeExplicitAutograd")
+    _fake = _fake_attend if _name == "attend" else lambda *args: None
+    torch.library.register_fake(f"kvquant::{_name}", _fake, lib=_library)

@@ -16,6 +16,7 @@ class Decode(NamedTuple):
     columns: int  # (token, query head) pairs in one program
     stages: int  # n stages keep n - 1 records in shared memory
     resident: int  # the most programs on a processor. Fewer run if the compiled kernel does not fit so often
+    slab: int  # channels in one product
 
 
 class Merge(NamedTuple):
@@ -58,6 +59,8 @@ class LayerKind(NamedTuple):
 
 def _prefill(kind: LayerKind, card: Card) -> Prefill:
     large = kind.record.width > 128
+    if kind.record.width > 256:
+        return Prefill(16, 16, 4, 1)
     if kind.element_bytes > 2 or card.shared_bytes < A100.shared_bytes:  # what fits 99 KiB of shared memory
         return Prefill(32, 16, 4, 1) if large else Prefill(64, 32, 4, 1)
     if large:  # more columns would not fit a B200's tensor memory
@@ -66,10 +69,13 @@ def _prefill(kind: LayerKind, card: Card) -> Prefill:
 
 
 def defaults(kind: LayerKind, card: Card) -> Settings:
-    width = kind.record.width
-    narrow = Decode(NARROW, 3 if kind.record.size < 20_000 else 2, MAX_RESIDENT)
-    wide = narrow._replace(columns=16) if width <= 128 else narrow
-    return Settings(narrow, wide, Merge(1, 32, 128, 4), Merge(4, width, 8, 4), _prefill(kind, card))
+    """The slabs and columns are those with which the compiled loop spills least: see `kernels/budget.py --grid`."""
+    record, width = kind.record, kind.record.width
+    channels_that_fit = 256 if record.keys.bits == 4 else 128  # in registers, for 8 queries
+    slab = min(width, 128 if width <= channels_that_fit else 64)
+    narrow = Decode(NARROW, 3 if record.size < 20_000 or record.exact else 2, MAX_RESIDENT, slab)
+    wide = narrow._replace(columns=16, slab=min(width, 64)) if 2 * width <= channels_that_fit else narrow
+    return Settings(narrow, wide, Merge(1, 32, 128, 4), Merge(4, min(width, 256), 8, 4), _prefill(kind, card))
 
 
 def to_numbers(settings: Settings) -> list[int]:
@@ -87,11 +93,12 @@ def from_numbers(numbers: Sequence[int]) -> Settings:
 
 def alternatives(kind: LayerKind, card: Card) -> dict[str, list[Any]]:
     """For each field of `Settings`, what is worth timing. The default comes first."""
-    usual, width = defaults(kind, card), kind.record.width
+    usual, width = defaults(kind, card), min(kind.record.width, 256)
+    paired = usual.narrow._replace(columns=16, slab=min(width, 64))
     depths = [(2, MAX_RESIDENT), (3, MAX_RESIDENT), (3, 4), (4, MAX_RESIDENT)]
     found: dict[str, list[Any]] = {
-        "narrow": [Decode(NARROW, *depth) for depth in depths],
-        "wide": [Decode(columns, stages, MAX_RESIDENT) for columns in (NARROW, 16) for stages in (2, 3)],
+        "narrow": [usual.narrow._replace(stages=stages, resident=resident) for stages, resident in depths],
+        "wide": [x._replace(stages=stages) for x in (usual.narrow, paired) for stages in (2, 3)],
         "few": [Merge(1, 32, 128, 4), Merge(1, 32, 64, 2), Merge(1, width, 32, 4)],
         "many": [Merge(4, width, 8, 4), Merge(1, width, 8, 1), Merge(8, width, 4, 4)],
         "prefill": [Prefill(64, 32, 4, 2), Prefill(64, 64, 4, 2), Prefill(128, 64, 8, 2)],

@@ -50,7 +50,9 @@ class _Step:
         table = torch.arange(count, dtype=torch.int32, device=device).view(shape.batch, -1)
         layer = ops.allocate(table, count, heads, record.head_dim, record.name, dtype)
         k, v = random(2, DISTINCT_PAGES, heads, PAGE, record.head_dim)
-        torch.index_select(codec.encode(k, v, record), 0, table.flatten() % DISTINCT_PAGES, out=layer.pages)
+        torch.index_select(
+            codec.encode(k, v, record, dtype=dtype), 0, table.flatten() % DISTINCT_PAGES, out=layer.pages
+        )
         layer.recent.copy_(random(layer.recent.shape))
         copies = copies_for(layer.pages.nbytes, device) if cold else 1
         self._layers = [layer, *(layer._replace(pages=layer.pages.clone()) for _ in range(copies - 1))]

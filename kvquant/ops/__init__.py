@@ -1,18 +1,10 @@
 """Stateless operations on plain tensors, for engines that have their own allocator. See docs/engines.md."""
 
 from kvquant.kernels.calls import Storage
+from kvquant.ops.memory import allocate, record_bytes, ring_shape, wrap
 from kvquant.ops.plan import Plan
-from kvquant.ops.stateless import (
-    allocate,
-    attend,
-    check_tables,
-    make_plan,
-    merge_attention,
-    plan_step,
-    read,
-    store,
-    write_pages,
-)
+from kvquant.ops.planning import check_tables, make_plan, make_scratch, plan_on_device, plan_step
+from kvquant.ops.stateless import attend, merge_attention, read, store, write_pages
 
 __all__ = [
     "Plan",
@@ -21,9 +13,14 @@ __all__ = [
     "attend",
     "check_tables",
     "make_plan",
+    "make_scratch",
     "merge_attention",
+    "plan_on_device",
     "plan_step",
     "read",
+    "record_bytes",
+    "ring_shape",
     "store",
+    "wrap",
     "write_pages",
 ]

@@ -12,6 +12,7 @@ from kvquant.kernels.calls import Options, Storage
 from kvquant.ops.plan import Plan
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+ALIGNMENT = 16  # bytes that the kernels move at once
 
 
 def check_dtype(dtype: Any) -> None:
@@ -75,12 +76,13 @@ def _per_head(name: str, x: Any, q: Tensor) -> Tensor:
 
 
 def parse_options(
-    q: Tensor, window: int | None, scale: Any = None, softcap: Any = None, sinks: Any = None, alibi_slopes: Any = None
+    q: Tensor, plan: Plan, scale: Any = None, softcap: Any = None, sinks: Any = None, alibi_slopes: Any = None
 ) -> Options:
     return Options(
         q.shape[2] ** -0.5 if scale is None else checks.positive("scale", scale),
         None if softcap is None else checks.positive("softcap", softcap),
-        window,
+        plan.window,
+        plan.aligned or None,
         None if sinks is None else _per_head("sinks", sinks, q),
         None if alibi_slopes is None else _per_head("alibi_slopes", alibi_slopes, q),
     )
@@ -89,9 +91,25 @@ def parse_options(
 def check_attend(q: Any, k: Any, v: Any, layer: Storage, plan: Plan, q_heads: int | None, *options: Any) -> Options:
     """All that a call to attend must satisfy. `options` are the scale, softcap, sinks and ALiBi slopes."""
     rows = check_attention(q, k, v, layer.recent, q_heads)
-    parsed = parse_options(q, plan.window, *options)
+    parsed = parse_options(q, plan, *options)
     _check_against_plan("q", rows, k is not None, plan)
     return parsed
+
+
+def check_buffer(name: str, x: Any, dtype: torch.dtype, device: torch.device, shape: Any = None) -> None:
+    """A tensor that the kernels fill."""
+    check_tensor(name, x, (dtype,), device)
+    if shape is not None and x.shape != shape:
+        raise ValueError(f"{name} must have q's shape {list(shape)}, got {list(x.shape)}")
+    if not x.is_contiguous() or not is_aligned(x):
+        raise ValueError(
+            f"{name} must be contiguous and start at a multiple of {ALIGNMENT} bytes, got strides {x.stride()} from"
+            f" element {x.storage_offset()}"
+        )
+
+
+def is_aligned(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() or x.data_ptr() % ALIGNMENT == 0
 
 
 def check_store(q: Any, k: Any, v: Any, layer: Storage, plan: Plan, q_heads: int | None) -> None:

@@ -1,38 +1,28 @@
-"""A step's plan: made once on the host, read by every layer's kernels on the device."""
+"""A step's plan: made once, on the host or on the device, and read by every layer's kernels on the device."""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvquant.format.layout import (
-    PAGE,
-    PLAN_WIDTH,
-    ROLLBACK,
-    SHORT_STEP,
-    TASK_TOKENS,
-    UNIT_TOKENS,
-    Column,
-    Header,
-    plan_rows,
-)
-from kvquant.kernels.calls import Entry, Schedule
+from kvquant.format.layout import PAGE, PLAN_WIDTH, SHORT_STEP, TASK_TOKENS, Header, plan_rows
+from kvquant.kernels import operations, planning
+from kvquant.kernels.calls import Batch, Chunk, Schedule
 from kvquant.kernels.settings import Settings
 
-_SLOT, _LENGTH, _COUNT, _OFFSET, _ROW, _FIRST_PAGE, _PAGED, _UNIT, _TABLE_ROW = map(int, Column)
-_HEADER_WIDTH = len(Header)
+_SERIAL = int(Header.SERIAL)
 
 
 def paged_count(length: int, floor: int) -> int:
     """How many of a sequence's pages the next step reads quantized."""
-    return max(floor, (length - ROLLBACK) // PAGE)
+    _, paged, _ = planning.divide(length, floor, length, length, None, None)
+    return int(paged)
 
 
 def staged(values: NDArray[np.integer], device: torch.device) -> Tensor:
@@ -59,21 +49,40 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def _task_tokens(longest: int) -> int:
+    """The rows that the kernels keep for each task, if no short count is above `longest`. 3 would be one more size."""
+    return longest if longest <= 2 else TASK_TOKENS
+
+
 class Plan:
-    """The device tensor never moves, so a captured graph follows each update."""
+    """The device tensor never moves, so a captured graph follows each update.
+
+    `window` is the most tokens that a query sees. With `aligned`, it starts at a multiple of its size.
+    """
 
     def __init__(
-        self, max_seqs: int, workers: int, window: int | None, device: torch.device, settings: Settings | None = None
+        self,
+        max_seqs: int,
+        workers: int,
+        window: int | None,
+        device: torch.device,
+        settings: Settings | None = None,
+        aligned: bool = False,
     ) -> None:
-        self.max_seqs, self.workers, self.window, self.settings = max_seqs, workers, window, settings
+        self.max_seqs, self.workers, self.settings = max_seqs, workers, settings
+        self.window, self.aligned = window, aligned
+        self.num_slots = max_seqs  # the rings that it may name. `max_seqs` is the same for rows of the table
         with torch.inference_mode(False):
             self.tensor = torch.zeros(plan_rows(max_seqs), PLAN_WIDTH, dtype=torch.int32, device=device)
         self.tokens, self.append = 0, True
         self.decoding, self.task_tokens, self.chunked = True, 1, False
         self.tasks = 0
-        self.chunks: Sequence[Entry] = ()
+        self.chunks: Sequence[Chunk] = ()
         self.fills_pages = False
         self._serial = 0
+
+    def empty_copy(self) -> Plan:
+        return Plan(self.max_seqs, self.workers, self.window, self.tensor.device, self.settings, self.aligned)
 
     @property
     def schedule(self) -> Schedule:
@@ -119,43 +128,35 @@ class Plan:
         """Plan a step from arguments that are known to be valid. By default a sequence's table row is its slot."""
         numbers = *slots, *lengths, *counts, *floors, *(slots if table_rows is None else table_rows)
         packed = np.frombuffer(struct.pack(f"{len(numbers)}i", *numbers), np.int32)  # twice as fast as np.array
-        slot, length, count, floor, table_row = packed.reshape(5, -1)
+        sequences = packed.reshape(5, -1)
         self.tokens, self.append = sum(counts), append
         self.decoding = self.tokens == len(counts)
-        if self.decoding:
-            self.task_tokens, self.chunked, tokens = 1, False, count
-        else:
-            short = count <= SHORT_STEP
-            tasks = np.where(short, -(-count // TASK_TOKENS), 1)
-            offset = (np.arange(tasks.sum()) - np.repeat(tasks.cumsum() - tasks, tasks)) * TASK_TOKENS
-            each: list[NDArray[Any]] = [slot, length, count, floor, table_row, short]
-            slot, length, count, floor, table_row, short = (np.repeat(x, tasks) for x in each)
-            tokens = np.where(short, np.minimum(count - offset, TASK_TOKENS), count)
-            most = int(tokens.max(initial=0, where=short))
-            self.task_tokens, self.chunked = (most if most <= 2 else TASK_TOKENS), not short.all()
+        rows = planning.make_rows(sequences, self.decoding, append, reach, self.window, self.aligned)
+        self._describe(sequences[1], sequences[2])
+        rows[0, _SERIAL] = self._serial = (self._serial + 1) % 2**31
+        self.tensor[: len(rows)].copy_(staged(rows, self.tensor.device), non_blocking=True)
 
-        plan = np.zeros((len(slot) + 2, PLAN_WIDTH), dtype=np.int32)
-        columns = plan[1:-1].T
-        columns[_SLOT], columns[_LENGTH], columns[_COUNT], columns[_TABLE_ROW] = slot, length, count, table_row
-        start = length
-        if not self.decoding:
-            columns[_OFFSET], start = offset, length + offset
-        np.add.accumulate(tokens, out=plan[2:, _ROW])
-        columns[_PAGED] = paged = np.maximum(floor, (length - ROLLBACK) // PAGE)
-        end = start + tokens if append else length
-        # A unit for each page, and one for every UNIT_TOKENS of the tokens after them.
-        units = (end - paged * (PAGE - UNIT_TOKENS) + (UNIT_TOKENS - 1)) // UNIT_TOKENS
-        if self.window is not None:
-            seen_from = (start + 1 if append else length) - self.window
-            columns[_FIRST_PAGE] = first_page = np.minimum(np.maximum(seen_from, 0) // PAGE, paged)
-            units -= first_page
-        if self.chunked:
-            units *= count <= SHORT_STEP
-        np.add.accumulate(units, out=plan[2:, _UNIT])
-        self._serial = (self._serial + 1) % 2**31
-        plan[0, :_HEADER_WIDTH] = len(slot), self.tokens, plan[-1, _UNIT], append, reach, 0, self._serial
-        self.tasks, self.chunks = len(slot), ()
-        self.fills_pages = append and bool(np.count_nonzero((length ^ end) >= PAGE))
-        if self.chunked and append:
-            self.chunks = [Entry._make([*row, reach]) for row in plan[1:-1][count > SHORT_STEP].tolist()]
-        self.tensor[: len(plan)].copy_(staged(plan, self.tensor.device), non_blocking=True)
+    def _describe(self, length: NDArray[np.integer], count: NDArray[np.integer]) -> None:
+        """What the launches depend on. Only the chunks' lengths must be exact."""
+        self.fills_pages = self.append and bool(np.count_nonzero((length ^ (length + count)) >= PAGE))
+        if self.decoding:
+            self.task_tokens, self.chunked, self.tasks, self.chunks = 1, False, len(count), ()
+            return
+        short, tasks = count <= SHORT_STEP, planning.tasks_of(count)
+        self.task_tokens, self.chunked = _task_tokens(int(count.max(initial=0, where=short))), not short.all()
+        self.tasks, self.chunks = int(tasks.sum()), ()
+        if self.chunked and self.append:
+            columns = np.stack([tasks.cumsum() - tasks, length, count, count.cumsum() - count], 1)
+            self.chunks = list(map(Chunk._make, columns[~short].tolist()))
+
+    def fill_on_device(self, backend: str, batch: Batch, known: NDArray[np.integer] | None = None) -> None:
+        """Plan a step from tensors. `known` are the lengths and the counts as far as the host has them."""
+        operations.plan(backend, self.tensor, batch, self.window, self.aligned)
+        self.tokens, self.append, self.decoding = 0, True, batch.max_count == 1
+        if known is None or self.decoding:
+            most = min(batch.max_count, SHORT_STEP)
+            self.task_tokens, self.chunked = _task_tokens(most), batch.max_count > SHORT_STEP
+            self.tasks, self.chunks = len(batch.slots) * -(-most // TASK_TOKENS), ()
+        else:
+            self._describe(known[0], known[1])
+        self.fills_pages = True

@@ -13,7 +13,7 @@ from kvquant.format.sizes import CacheShape, LayerShape
 from kvquant.format.units import show_bytes
 from kvquant.kernels.calls import Storage
 from kvquant.kernels.reference import codec
-from kvquant.kernels.reference.tokens import read_pages, read_recent
+from kvquant.kernels.reference.tokens import read_cached
 from kvquant.ops.plan import paged_count
 
 
@@ -83,13 +83,12 @@ def read(
     _, heads, _, _, head_dim = storage.recent.shape
     both = storage.recent.new_empty((2, length - first * PAGE, heads, head_dim), dtype=torch.float32)
     with torch.autocast(both.device.type, enabled=False):
-        for k, v, position in read_pages(storage, entries, first, paged):
-            both[:, position - first * PAGE :][:, : k.shape[1]] = torch.stack([k, v]).transpose(1, 2)
-    both[:, (paged - first) * PAGE :] = read_recent(storage, slot, paged * PAGE, length).permute(1, 2, 0, 3)
+        read_cached(storage, slot, entries, first, paged, length, both.transpose(1, 2))
     return both[0, start - first * PAGE :], both[1, start - first * PAGE :]
 
 
 def read_page(storage: Storage, page: int) -> Tensor:
     """A page's tokens as the ring holds them: [KV heads, 2, PAGE, head_dim] in the model's dtype."""
     with torch.autocast(storage.recent.device.type, enabled=False):
-        return torch.stack(codec.decode(storage.pages[page], storage.record), 1).to(storage.recent.dtype)
+        dtype = storage.recent.dtype
+        return torch.stack(codec.decode(storage.pages[page], storage.record, dtype), 1).to(dtype)

@@ -169,7 +169,7 @@ def test_launch_settings_that_are_passed_in_are_used_and_change_no_result(compil
     cache = make_cache(backend, heads=1, dim=48)
     (seq,), layer, (q, k, v) = filled(cache, 700), cache.layers[0], peaked(cache, 1, group=3)
     want, _, spread = attention(q, *(torch.cat(x) for x in zip(layer.read(seq), (k, v), strict=True)))
-    decode, merge = Decode(16, 2, 8), Merge(2, 16, 2, 1)
+    decode, merge = Decode(16, 2, 8, 32), Merge(2, 16, 2, 1)
     settings = Settings(decode, decode, merge, merge, Prefill(64, 32, 4, 1))
     plan = ops.make_plan(layer.storage, backend=backend, settings=settings)
     ops.plan_step(plan, [0], [700], [1])

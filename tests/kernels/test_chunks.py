@@ -8,7 +8,7 @@ from harness import add, checked_step, contents, make_cache, peaked, qkv, same, 
 
 from kvquant import PagedQuantCache, dense_bytes
 from kvquant.kernels import chunks
-from kvquant.kernels.calls import Entry
+from kvquant.kernels.calls import Chunk
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +84,6 @@ def test_under_a_budget_the_workspace_is_reserved(backend, blocks):
 def test_a_cpu_widens_where_that_is_faster(backend, matrix_units, tokens, wanted, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(chunks, "_cpu_multiplies", lambda dtype: matrix_units)
-    q, prompt = torch.empty(tokens, 4, 32), Entry(0, 0, tokens, 0, 0, 0, 0, 0, 0, 1)
+    q, prompt = torch.empty(tokens, 4, 32), Chunk(0, 0, tokens, 0)
     assert chunks.is_faster(backend, q, 1, [prompt])
     assert chunks.is_faster(backend, q, 1, [prompt, prompt._replace(length=500)]) == wanted

@@ -21,8 +21,8 @@ from kvquant.kernels.cpu.pages import attend_page
 from kvquant.kernels.cpu.pointers import Address, copy_bytes, is_set, view
 from kvquant.kernels.cpu.products import FLOAT, Tile, multiply, transpose
 from kvquant.kernels.cpu.shuffles import NORMALIZER, hadamard
-from kvquant.kernels.cpu.softmax import weigh, write_output
-from kvquant.kernels.cpu.tokens import in_ring, load_exact, page_number, widen
+from kvquant.kernels.cpu.softmax import reach_of, weigh, write_output
+from kvquant.kernels.cpu.tokens import load_exact, locate, page_number, record_of, widen
 
 
 @jit
@@ -54,16 +54,14 @@ def _begin(call: Call, work: Work, task: Span, head: int, first_pair: int, colum
 
 @inline
 def _attend_pages(call: Call, work: Work, task: Span, head: int, columns: int, first: int, last: int) -> None:
-    records, page_bytes = call.pages + head * call.record_size, call.kv_heads * call.record_size
+    """Exact pages are only checked here. Their tokens are read with the ring's."""
     for index in range(first, last):
-        page, following = (
-            page_number(call, task.table_row, index),
-            page_number(call, task.table_row, min(index + 1, last - 1)),
-        )
+        page = page_number(call, task.table_row, index)
+        following = page_number(call, task.table_row, min(index + 1, last - 1))
         if page >= 0:
-            attend_page(
-                call, work, columns, index * PAGE, records + page * page_bytes, records + following * page_bytes
-            )
+            if not call.exact:
+                ahead = record_of(call, following, head)
+                attend_page(call, work, columns, index * PAGE, record_of(call, page, head), ahead)
         else:
             for column in range(columns):
                 work.totals[column * LANES] = math.nan
@@ -86,10 +84,18 @@ def _attend_exact(call: Call, work: Work, task: Span, head: int, columns: int, s
         clear(work.tokens + count * dim, (LANES - count) * dim)
         transpose(work.matrix, work.tokens, LANES, dim)
         clear(work.scores, columns * LANES)
-        multiply(work.scores, work.queries, work.units, columns, keys, in_ring(call, task, head, 1, first), pace)
+        ahead, _ = locate(call, task, head, 1, first)
+        multiply(work.scores, work.queries, work.units, columns, keys, ahead, pace)
         weigh(call, work, columns, first, LANES)
         load_exact(call, work.tokens, task, head, 1, first, first + count)
-        multiply(work.acc, work.scores, work.units, columns, values, in_ring(call, task, head, 0, first + LANES), pace)
+        ahead, _ = locate(call, task, head, 0, first + LANES)
+        multiply(work.acc, work.scores, work.units, columns, values, ahead, pace)
+
+
+@inline
+def _position_of_unit(task: Span, unit: int) -> int:
+    pages = task.paged - task.first_page
+    return (task.first_page + min(unit, pages)) * PAGE + max(unit - pages, 0) * UNIT_TOKENS
 
 
 @inline
@@ -110,13 +116,14 @@ def attend_tile(
     tokens = task.tokens if part < 0 else min(task.tokens - task.offset, call.task_tokens)
     columns = min(COLUMNS, tokens * group - first_pair)
     _begin(call, work, task, head, first_pair, columns)
-    seen_from = max(0, work.positions[0] - call.window + 1) if call.window else 0
+    seen_from = max(0, work.positions[0] - reach_of(call, work.positions[0]) + 1) if call.window else 0
     first_page, last_page = max(task.first_page + first, seen_from // PAGE), min(task.first_page + last, task.paged)
     if first_page < last_page:
         _attend_pages(call, work, task, head, columns, first_page, last_page)
     pages = task.paged - task.first_page
-    start = max(task.paged * PAGE + max(first - pages, 0) * UNIT_TOKENS, seen_from // LANES * LANES)
-    end = min(task.paged * PAGE + (last - pages) * UNIT_TOKENS, work.positions[columns - 1] + 1)
+    start = _position_of_unit(task, first if call.exact else max(first, pages))
+    start = max(start, seen_from // LANES * LANES)
+    end = min(_position_of_unit(task, last), work.positions[columns - 1] + 1)
     _attend_exact(call, work, task, head, columns, start, end)
 
     for column in range(columns):

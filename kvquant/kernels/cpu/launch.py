@@ -20,11 +20,11 @@ from kvquant.kernels.reference import launch as reference
 
 _CALL = struct.Struct(arguments.CALL.format)
 _DTYPES = {torch.float32: arguments.FLOAT32, torch.bfloat16: arguments.BFLOAT16, torch.float16: arguments.FLOAT16}
-_NO_OUTPUTS = (0,) * 8
+_NO_OUTPUTS = (0,) * 9
 _ZERO = ctypes.c_float(0)  # with strides of 0, it stands for the queries of tokens that have none
 PARALLEL_ELEMENTS = 1 << 15  # a smaller q is merged and appended sooner than threads start
 
-widen = reference.widen
+widen, plan = reference.widen, reference.plan
 
 
 class _Workspace:
@@ -59,7 +59,7 @@ def card_of(device: torch.device) -> cards.Card:
 def _describe(record: Record) -> tuple[float, ...]:
     keys, values = record.keys, record.values
     return (
-        *(keys.bits, keys.floating, keys.mid, keys.top, record.value_codes),
+        *(record.exact, keys.bits, keys.floating, keys.mid, keys.top, record.value_codes),
         *(values.bits, values.floating, values.top, record.key_zero),
     )
 
@@ -90,7 +90,9 @@ def _pack(
     return _CALL.pack(
         *_describe_inputs(inputs),
         *(record.head_dim, _DTYPES[recent.dtype], recent.element_size()),
-        *(pages.data_ptr(), *pages.shape, recent.data_ptr(), table.data_ptr(), table.shape[1]),
+        *(pages.data_ptr(), *pages.shape, pages.stride(0)),
+        *(recent.data_ptr(), recent.stride(0)),
+        *(table.data_ptr(), table.shape[1], table.stride(0)),
         *_describe(record),
         *(schedule.plan.data_ptr(), schedule.workers, schedule.task_tokens, schedule.chunked, counts),
         *workspace.addresses,
@@ -113,9 +115,9 @@ def attend(inputs: Inputs, storage: Storage, schedule: Schedule, options: Option
         scratch = out.new_empty(floats, dtype=torch.float32)
     sinks = None if options.sinks is None else options.sinks.float()
     slopes = None if options.slopes is None else options.slopes.float()
-    rules = options.scale, options.softcap or 0, options.window or 0, _address(sinks), _address(slopes)
-    outputs, workspace = (*rules, out.data_ptr(), _address(lse), scratch.data_ptr()), _workspace()
-    call = _pack(inputs, storage, schedule, True, workspace, outputs)
+    rules = options.scale, options.softcap or 0, options.window or 0, options.aligned or 0
+    addresses, workspace = map(_address, (sinks, slopes, out, lse, scratch)), _workspace()
+    call = _pack(inputs, storage, schedule, True, workspace, (*rules, *addresses))
     workspace.run(arguments.READ, call, workspace.threads)
     workspace.run(arguments.FINISH, call, workspace.threads if rows * heads * head_dim >= PARALLEL_ELEMENTS else 1)
 

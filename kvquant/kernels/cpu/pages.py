@@ -58,6 +58,7 @@ def _fold_queries(call: Call, work: Work, columns: int) -> None:
     """Make the operands of the key codes, and start each score with the part that no code changes."""
     dim = call.head_dim
     zero, gain, step = work.scales, work.scales + dim, work.scales + 2 * dim
+    per_peak = float32((2 if dim * call.key_bits > 256 * 8 else 1) / WHOLE_MAX)
     for column in range(columns):
         placed, folded = work.placed + column * dim, work.operands + column * dim
         offset, top = full(0, float32), full(LEAST_PEAK, float32)
@@ -67,7 +68,7 @@ def _fold_queries(call: Call, work: Work, columns: int) -> None:
             store(folded + place, x)
             offset, top = fma(q, load(zero + place), offset), larger(top, magnitude(x))
         store(work.starts + column * LANES, offset)
-        work.units[column] = float32(FP8_UNIT) if call.key_floating else largest(top) * float32(1 / WHOLE_MAX)
+        work.units[column] = float32(FP8_UNIT) if call.key_floating else largest(top) * per_peak
     if not call.key_floating:
         store(work.tokens, full(call.key_mid * NORMALIZER, float32))
         _round(work, columns, work.operands, dim, work.starts, work.tokens, 0)

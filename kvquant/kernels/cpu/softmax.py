@@ -32,8 +32,14 @@ def decay(call: Call, score: float, peak: float) -> float:
     return largest(exp2(full(score - peak, float32) * (call.scale * LOG2_E)))
 
 
+@inline
+def reach_of(call: Call, position: int) -> int:
+    """How many tokens the query at `position` sees, or 0 if there is no window."""
+    return position % call.window + 1 if call.aligned else call.window
+
+
 @jit
-def _apply_options(call: Call, scores: Address, tokens: int, distance: int, slope: float) -> None:
+def _apply_options(call: Call, scores: Address, tokens: int, distance: int, reach: int, slope: float) -> None:
     """Softcap, ALiBi and the masks, for keys of which the first is `distance` before the query."""
     for token in range(0, tokens, LANES):
         score, distances = load(scores + token), (distance - token) - lane_numbers()
@@ -41,8 +47,8 @@ def _apply_options(call: Call, scores: Address, tokens: int, distance: int, slop
             cap = call.softcap / call.scale
             score = tanh(fma(score, 0.0, score) * (1 / cap)) * cap
         score = fma(convert(distances, float32), -slope, fma(score, 0.0, score))
-        if call.window:
-            score = where(distances < call.window, score, -math.inf)
+        if reach:
+            score = where(distances < reach, score, -math.inf)
         store(scores + token, where(distances < 0, -math.inf, score))
 
 
@@ -51,9 +57,10 @@ def weigh(call: Call, work: Work, columns: int, first: int, tokens: int) -> None
     """Turn the scores [columns, tokens] of the keys from position `first` into weights, and update the sums."""
     for column in range(columns):
         scores, distance = work.scores + column * tokens, work.positions[column] - first
-        masked = distance < tokens - 1 or 0 < call.window <= distance
+        reach = reach_of(call, work.positions[column])
+        masked = distance < tokens - 1 or 0 < reach <= distance
         if masked or call.softcap or is_set(call.slopes) or tokens == LANES:
-            _apply_options(call, scores, tokens, distance, work.slopes[column])
+            _apply_options(call, scores, tokens, distance, reach, work.slopes[column])
         top = full(work.peaks[column], float32)
         for token in range(0, tokens, LANES):
             top = larger(top, load(scores + token))

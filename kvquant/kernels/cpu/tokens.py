@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from numba import float32, int16, int32, uint8
+from numba import float32, int16, int32, int64, uint8
 
 from kvquant.format.layout import PAGE, RING, RING_ROWS, SAMPLE_STRIDE
 from kvquant.kernels.cpu.arguments import BFLOAT16, FLOAT32, REACH, Call, Span
@@ -17,12 +17,22 @@ KEYS, VALUES, QUERIES = range(3)
 @inline
 def page_number(call: Call, row: int, index: int) -> int:
     """The table's entry, or -1 if there is none or it lies outside the pool."""
-    page = call.table[row * call.table_width + index] if index < call.table_width * call.plan[REACH] else -1
+    page = call.table[row * call.table_stride + index] if index < call.table_width * call.plan[REACH] else -1
     return page if 0 <= page < call.num_pages else -1
 
 
+@inline
+def record_of(call: Call, page: int, head: int) -> Address:
+    return call.pages + (page * call.page_stride + head * call.record_size)
+
+
+@inline
+def in_exact_record(call: Call, record: Address, which: int, position: int) -> Address:
+    return record + (which * PAGE + position % PAGE) * call.head_dim * call.element_bytes
+
+
 @jit
-def _copy_channels(call: Call, target: Address, source: Address, stride: int) -> None:
+def copy_channels(call: Call, target: Address, source: Address, stride: int) -> None:
     size = call.element_bytes
     if stride == 1:
         copy_bytes(target, source, call.head_dim * size)
@@ -36,7 +46,7 @@ def widen(call: Call, target: Address, source: Address, stride: int) -> None:
     """One head of one token, as floats."""
     if stride != 1:
         packed = view(target + call.head_dim, uint8) + -call.head_dim * call.element_bytes  # widened in place
-        _copy_channels(call, packed, source, stride)
+        copy_channels(call, packed, source, stride)
         source = packed
     for channel in range(0, call.head_dim, LANES):
         if call.dtype == FLOAT32:
@@ -59,8 +69,8 @@ def narrow(call: Call, element: int, x: Vector) -> None:
 
 @inline
 def _ring_row(call: Call, task: Span, head: int, half: int, row: int) -> Address:
-    ring = (task.slot * call.kv_heads + head) * 2 + half
-    return call.recent + (ring * RING_ROWS + row) * call.head_dim * call.element_bytes
+    element = task.slot * call.ring_stride + ((head * 2 + half) * RING_ROWS + row) * call.head_dim
+    return call.recent + element * call.element_bytes
 
 
 @inline
@@ -84,13 +94,21 @@ def _in_inputs(call: Call, task: Span, head: int, which: int, position: int) -> 
 
 
 @jit
+def locate(call: Call, task: Span, head: int, which: int, position: int) -> tuple[Address, int]:
+    """The same for any token that is not quantized: in an exact page, in the ring, or among the step's inputs."""
+    if position < task.paged * PAGE:
+        record = record_of(call, max(page_number(call, task.table_row, position // PAGE), 0), head)
+        return in_exact_record(call, record, which, position), int64(1)
+    if position < task.length or not is_set(call.k):
+        return in_ring(call, task, head, which, position), int64(1)
+    return _in_inputs(call, task, head, which, position)
+
+
+@jit
 def load_exact(call: Call, target: Address, task: Span, head: int, which: int, start: int, end: int) -> None:
-    """Keys, values or queries [end - start, head_dim]: from the ring before the step, and from its inputs after."""
+    """Keys, values or queries as floats [end - start, head_dim]."""
     for position in range(start, end):
-        if position < task.length or not is_set(call.k):
-            source, stride = in_ring(call, task, head, which, position), 1
-        else:
-            source, stride = _in_inputs(call, task, head, which, position)
+        source, stride = locate(call, task, head, which, position)
         widen(call, target + (position - start) * call.head_dim, source, stride)
 
 
@@ -101,4 +119,4 @@ def append(call: Call, task: Span, head: int) -> None:
     for position in range(max(task.length, end - RING), end):
         for which in range(QUERIES + (position % SAMPLE_STRIDE == SAMPLE_STRIDE - 1)):
             source, stride = _in_inputs(call, task, head, which, position)
-            _copy_channels(call, in_ring(call, task, head, which, position), source, stride)
+            copy_channels(call, in_ring(call, task, head, which, position), source, stride)

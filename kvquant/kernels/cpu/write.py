@@ -7,7 +7,18 @@ from kvquant.kernels.cpu.arguments import APPENDS, NEXT_ITEM, TASKS, Call, Span,
 from kvquant.kernels.cpu.encoder import write_keys, write_values
 from kvquant.kernels.cpu.functions import inline, jit
 from kvquant.kernels.cpu.pointers import Address, is_set, take_next
-from kvquant.kernels.cpu.tokens import KEYS, QUERIES, VALUES, append, load_exact, page_number
+from kvquant.kernels.cpu.tokens import (
+    KEYS,
+    QUERIES,
+    VALUES,
+    append,
+    copy_channels,
+    in_exact_record,
+    load_exact,
+    locate,
+    page_number,
+    record_of,
+)
 
 
 @jit
@@ -34,6 +45,14 @@ def _write_record(call: Call, area: Address, task: Span, head: int, index: int, 
 
 
 @inline
+def _copy_record(call: Call, task: Span, head: int, index: int, record: Address) -> None:
+    for which in range(QUERIES):
+        for position in range(index * PAGE, (index + 1) * PAGE):
+            source, stride = locate(call, task, head, which, position)
+            copy_channels(call, in_exact_record(call, record, which, position), source, stride)
+
+
+@inline
 def write(call: Call, area: Address) -> None:
     """An item is a KV head and a page of a sequence. Its first page may start in the ring, so that item appends."""
     item, passed, appends = take_next(call.progress + NEXT_ITEM), 0, is_set(call.k)
@@ -48,10 +67,10 @@ def write(call: Call, area: Address) -> None:
             tile, head = (item - passed) // call.kv_heads, (item - passed) % call.kv_heads
             index = task.length // PAGE + tile
             page = page_number(call, task.table_row, index) if filled else -1
-            if page >= 0:
-                _write_record(
-                    call, area, task, head, index, call.pages + (page * call.kv_heads + head) * call.record_size
-                )
+            if page >= 0 and call.exact:
+                _copy_record(call, task, head, index, record_of(call, page, head))
+            elif page >= 0:
+                _write_record(call, area, task, head, index, record_of(call, page, head))
             if tile == 0 and appends:
                 append(call, task, head)
             item = take_next(call.progress + NEXT_ITEM)

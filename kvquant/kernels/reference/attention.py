@@ -31,10 +31,13 @@ def _scores(q: Tensor, k: Tensor, positions: range | list[int], start: int, opti
     end = start + k.shape[1]
     if end - 1 <= positions[0] and options.window is None and options.slopes is None:
         return score
-    distance = torch.tensor(positions, device=q.device)[:, None, None] - torch.arange(start, end, device=q.device)
+    position = torch.tensor(positions, device=q.device)[:, None, None]
+    distance = position - torch.arange(start, end, device=q.device)
     if options.slopes is not None:
         score -= options.slopes.float().view(len(q), 1, -1, 1) / options.scale * distance
-    hidden = distance < 0 if options.window is None else (distance < 0) | (distance >= options.window)
+    hidden = distance < 0
+    if options.window is not None:
+        hidden |= distance > (position % options.window if options.aligned else options.window - 1)
     return score.masked_fill_(hidden, -torch.inf)
 
 

@@ -142,8 +142,8 @@ def _encode_values(v: Tensor, fmt: Format) -> tuple[Tensor, Tensor, Tensor, Tens
 def _gain(k: Tensor) -> Tensor:
     """How much to shrink each channel. A float's bits stand in for its logarithm in the geometric mean."""
     width = k.amax(-2, keepdim=True) - k.amin(-2, keepdim=True) + 1e-6
-    total = (width.view(torch.int32) >> 8).sum(-1, keepdim=True, dtype=torch.int32)
-    typical = (total // k.shape[-1] << 8).view(torch.float32)
+    total = (width.view(torch.int32) >> 8).sum(-1, keepdim=True, dtype=torch.int64)
+    typical = (total // k.shape[-1] << 8).int().view(torch.float32)
     return _fp16((width * (OUTLIER * typical).reciprocal()).clamp(1, MAX_GAIN))
 
 
@@ -170,8 +170,13 @@ def _encode_keys(k: Tensor, q: Tensor | None, sink: Tensor, fmt: Format) -> tupl
     return to_codes(x, fmt.mid, fmt), zero, gain, _poison(step, k)
 
 
-def encode(k: Tensor, v: Tensor, record: Record, q: Tensor | None = None) -> Tensor:
-    """q is the page's sampled queries, [..., SAMPLES, head_dim]. Without them, each key gets its nearest codes."""
+def encode(k: Tensor, v: Tensor, record: Record, q: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    """q is the page's sampled queries, [..., SAMPLES, head_dim]. Without them, each key gets its nearest codes.
+
+    An exact record needs the model's `dtype`.
+    """
+    if record.exact:
+        return torch.stack([k, v], -3).to(dtype).flatten(-3).view(torch.uint8)
     value_codes, *value_scales, sink = _encode_values(v, record.values)
     placed = None if q is None else _transpose_channels(q, BLOCK)
     key_codes, *key_scales = _encode_keys(_transpose_channels(k, BLOCK), placed, sink, record.keys)
@@ -180,8 +185,12 @@ def encode(k: Tensor, v: Tensor, record: Record, q: Tensor | None = None) -> Ten
     return torch.cat([field.flatten(-2).contiguous().view(torch.uint8) for field in fields], -1)
 
 
-def decode(data: Tensor, record: Record) -> tuple[Tensor, Tensor]:
+def decode(data: Tensor, record: Record, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
     dim = record.head_dim
+    if record.exact:
+        assert dtype is not None
+        k, v = data.view(dtype).float().unflatten(-1, (2, PAGE, dim)).unbind(-3)
+        return k, v
     key_cells = data[..., record.key_codes : record.value_codes].view(torch.int16).unflatten(-1, (-1, dim))
     value_cells = data[..., record.value_codes : record.key_zero].view(torch.int16).unflatten(-1, (dim, -1))
     key_scales = data[..., record.key_zero : record.value_zero].view(torch.float16).float()

@@ -12,7 +12,9 @@ from torch import Tensor
 from kvquant.format import cards
 from kvquant.format.layout import PAGE, SHORT_STEP
 from kvquant.kernels.calls import Inputs, Options, Results, Schedule, Storage
-from kvquant.kernels.reference import attention, tokens
+from kvquant.kernels.reference import attention, planning, tokens
+
+plan = planning.plan
 
 
 def card_of(device: torch.device) -> cards.Card:
@@ -58,8 +60,9 @@ def write_pages(storages: Sequence[Storage], schedule: Schedule) -> None:
             tokens.quantize_pages(None, storage, entry)
 
 
-def widen(storage: Storage, pages: Tensor, first: int, out: Tensor) -> None:
-    for k, v, position in tokens.read_pages(storage, pages, first, first + out.shape[2] // PAGE):
-        start = position - first * PAGE
-        out[0, :, start : start + k.shape[1]] = k
-        out[1, :, start : start + k.shape[1]] = v
+def widen(storage: Storage, plan: Tensor, task: int, first: int, out: Tensor) -> None:
+    entry = tokens.read_entry(plan, task)
+    end = first * PAGE + min(out.shape[2], max(0, entry.length - first * PAGE))
+    tokens.read_cached(storage, entry.slot, entry.pages_in(storage.table), first, entry.paged, end, out)
+    unchecked = out if storage.record.exact else out[:, :, max(0, entry.paged - first) * PAGE :]
+    unchecked += tokens.nan_if_spoiled(unchecked, (3,))

@@ -22,6 +22,17 @@ def read_plan(plan: Tensor, rows: float = math.inf) -> tuple[list[Entry], bool]:
     return [x for x in entries if x.offset == 0 and x.row + x.tokens <= rows], bool(header[Header.APPEND])
 
 
+def read_entry(plan: Tensor, task: int) -> Entry:
+    """A task that the plan lacks has cached nothing."""
+    header = plan[0].tolist()
+    return Entry._make([*plan[min(task, header[Header.TASKS]) + 1].tolist(), header[Header.REACH]])
+
+
+def nan_if_spoiled(x: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """Zero, or NaN where x has a non-finite number. SDPA would give an infinite key a weight of zero."""
+    return 0 * x.sum(dims, keepdim=True, dtype=torch.float32)
+
+
 def count_call(plan: Tensor, rows: int) -> None:
     plan[0, Header.CALLS] += plan[0, Header.TOKENS] <= rows
 
@@ -45,8 +56,8 @@ def read_pages(storage: Storage, pages: Tensor, first: int, last: int) -> Iterat
         ids, valid = _page_ids(storage, pages, start, end)
         data = storage.pages.index_select(0, ids * valid)
         if not valid.all():
-            data[~valid] = 0xFF  # NaN scales
-        k, v = codec.decode(data.transpose(0, 1).contiguous(), storage.record)
+            data[~valid] = 0xFF  # NaN, as a scale and as an element
+        k, v = codec.decode(data.transpose(0, 1).contiguous(), storage.record, storage.recent.dtype)
         yield k.flatten(1, 2), v.flatten(1, 2), start * PAGE
 
 
@@ -57,6 +68,16 @@ def ring_slots(start: int, end: int, device: torch.device) -> Tensor:
 def read_recent(storage: Storage, slot: int, start: int, end: int) -> Tensor:
     """[heads, 2, tokens, head_dim] in the model's dtype."""
     return storage.recent[slot].index_select(2, ring_slots(start, end, storage.recent.device))
+
+
+def read_cached(storage: Storage, slot: int, pages: Tensor, first: int, paged: int, end: int, out: Tensor) -> None:
+    """Fill out [2, heads, tokens, head_dim] from page `first` to position `end`. The ring has what follows `paged`."""
+    start = first * PAGE
+    split = min(max(start, paged * PAGE), end)
+    for k, v, position in read_pages(storage, pages, first, split // PAGE):
+        tokens = slice(position - start, position - start + k.shape[1])
+        out[0, :, tokens], out[1, :, tokens] = k, v
+    out[:, :, split - start : end - start] = read_recent(storage, slot, split, end).transpose(0, 1)
 
 
 def sample_slots(start: int, end: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
@@ -107,7 +128,8 @@ def quantize_pages(inputs: Inputs | None, storage: Storage, entry: Entry) -> Non
         if kept.any():
             span = inputs, storage, entry, first * PAGE, last * PAGE
             q, k, v = (x.unflatten(1, (last - first, -1)) for x in (_samples(*span), *exact_tokens(*span)))
-            storage.pages[ids[kept]] = codec.encode(k, v, storage.record, q).transpose(0, 1)[kept]
+            records = codec.encode(k, v, storage.record, q, storage.recent.dtype)
+            storage.pages[ids[kept]] = records.transpose(0, 1)[kept]
 
 
 def keep_recent(inputs: Inputs, storage: Storage, entry: Entry) -> None:

@@ -16,7 +16,17 @@ BLOCK = tl.constexpr(layout.BLOCK)
 SAMPLES = tl.constexpr(layout.SAMPLES)
 SAMPLE_STRIDE = tl.constexpr(layout.SAMPLE_STRIDE)
 SHORT_STEP = tl.constexpr(layout.SHORT_STEP)
+SPAN = tl.constexpr(256)  # the most value channels that one decode program sums. Wider heads take two programs
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+class Geometry(NamedTuple):
+    """Where a layer's records and rings lie. Both strides count their tensor's elements."""
+
+    record: layout.Record
+    kv_heads: int
+    page_stride: int
+    ring_stride: int
 
 
 class Spec(str):
@@ -27,18 +37,22 @@ class Spec(str):
 
     record: layout.Record
     kv_heads: int
+    page_stride: int
+    ring_stride: int
     group: int  # query heads per KV head
     q_heads: int
     partial_width: int
     tile: Any  # the kernel's part of the settings
-    overlaps: bool  # whether it may start before the kernel ahead of it has ended
+    overlaps = False  # whether it may start before the kernel ahead of it has ended
 
 
 @cache
-def spec_for(record: layout.Record, kv_heads: int, group: int = 0, tile: Any = None, overlaps: bool = False) -> Spec:
-    spec = Spec(f"{record.name} {record.head_dim} {kv_heads} {group} {tile} {overlaps}")
-    spec.record, spec.kv_heads, spec.group, spec.tile, spec.overlaps = record, kv_heads, group, tile, overlaps
-    spec.q_heads, spec.partial_width = kv_heads * group, layout.partial_width(record.head_dim)
+def spec_for(geometry: Geometry, group: int = 0, tile: Any = None, overlaps: bool = False) -> Spec:
+    record = geometry.record
+    spec = Spec(f"{record.name} {record.head_dim} {record.size} {geometry[1:]} {group} {tile} {overlaps}")
+    spec.record, spec.kv_heads, spec.page_stride, spec.ring_stride = geometry
+    spec.group, spec.tile, spec.overlaps = group, tile, overlaps
+    spec.q_heads, spec.partial_width = geometry.kv_heads * group, layout.partial_width(record.head_dim)
     return spec
 
 
@@ -72,6 +86,7 @@ class Call(NamedTuple):
     rows: Any
     num_pages: Any
     table_width: Any
+    table_stride: Any
 
 
 class Outputs(NamedTuple):

@@ -87,31 +87,35 @@ def _halves(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_unpadded(ptr: tl.tensor, index: tl.tensor, USED: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Zero where a tile is wider than head_dim. Otherwise there is no mask to pay for."""
-    return tl.load(ptr) if USED == WIDTH else tl.load(ptr, mask=index < USED, other=0)
+def _load_unpadded(ptr: tl.tensor, index: tl.tensor, USED: tl.constexpr, END: tl.constexpr) -> tl.tensor:
+    """Zero where a tile reaches past head_dim. Otherwise there is no mask to pay for."""
+    return tl.load(ptr) if USED >= END else tl.load(ptr, mask=index < USED, other=0)
 
 
 @triton.jit
-def _load_channel_field(ptr: tl.tensor, WARPS: tl.constexpr, RECORD: tl.constexpr) -> tl.tensor:
+def _load_channel_field(
+    ptr: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, WARPS: tl.constexpr, RECORD: tl.constexpr
+) -> tl.tensor:
     """Triton pipelines no load of less than four bytes a thread, so a field too short for that is loaded as words."""
-    if RECORD.width < 64 * WARPS:
-        word = tl.arange(0, RECORD.width // 2)
-        x = _load_unpadded(ptr.to(tl.pointer_type(tl.uint32)) + word, word, RECORD.head_dim // 2, RECORD.width // 2)
-        x = tl.reshape(_halves(x), (RECORD.width,))
+    if END - FIRST < 64 * WARPS:
+        word = tl.arange(FIRST // 2, END // 2)
+        x = _load_unpadded(ptr.to(tl.pointer_type(tl.uint32)) + word, word, RECORD.head_dim // 2, END // 2)
+        x = tl.reshape(_halves(x), (END - FIRST,))
     else:
-        channel = tl.arange(0, RECORD.width)
-        x = _load_unpadded(ptr.to(tl.pointer_type(tl.float16)) + channel, channel, RECORD.head_dim, RECORD.width)
+        place = tl.arange(FIRST, END)
+        x = _load_unpadded(ptr.to(tl.pointer_type(tl.float16)) + place, place, RECORD.head_dim, END)
     return x
 
 
 @triton.jit
-def load_key_scales(record_ptr: tl.tensor, WARPS: tl.constexpr, RECORD: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """fp16 zero, gain and step, per channel."""
+def load_key_scales(
+    record_ptr: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, WARPS: tl.constexpr, RECORD: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """fp16 zero, gain and step of the places [FIRST, END)."""
     return (
-        _load_channel_field(record_ptr + RECORD.key_zero, WARPS, RECORD),
-        _load_channel_field(record_ptr + RECORD.key_gain, WARPS, RECORD),
-        _load_channel_field(record_ptr + RECORD.key_step, WARPS, RECORD),
+        _load_channel_field(record_ptr + RECORD.key_zero, FIRST, END, WARPS, RECORD),
+        _load_channel_field(record_ptr + RECORD.key_gain, FIRST, END, WARPS, RECORD),
+        _load_channel_field(record_ptr + RECORD.key_step, FIRST, END, WARPS, RECORD),
     )
 
 
@@ -182,24 +186,32 @@ def code_scale(VALUES: tl.constexpr, RECORD: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_key_codes(record_ptr: tl.tensor, RECORD: tl.constexpr) -> tl.tensor:
-    """fp16 [tokens, channels], short of `code_scale`."""
+def load_key_codes(record_ptr: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, RECORD: tl.constexpr) -> tl.tensor:
+    """fp16 [tokens, places from FIRST to END], short of `code_scale`."""
     FORMAT: tl.constexpr = RECORD.keys
-    row, word = tl.arange(0, PAGE // FORMAT.planes)[:, None], tl.arange(0, RECORD.width // 2)[None, :]
+    row, word = tl.arange(0, PAGE // FORMAT.planes)[:, None], tl.arange(FIRST // 2, END // 2)[None, :]
     ptr = (record_ptr + RECORD.key_codes).to(tl.pointer_type(tl.uint32)) + row * (RECORD.head_dim // 2) + word
-    x = _unpack(_load_unpadded(ptr, word, RECORD.head_dim // 2, RECORD.width // 2), FORMAT)
-    return tl.reshape(tl.permute(x, (2, 0, 1, 3)), (PAGE, RECORD.width))
+    x = _unpack(_load_unpadded(ptr, word, RECORD.head_dim // 2, END // 2), FORMAT)
+    return tl.reshape(tl.permute(x, (2, 0, 1, 3)), (PAGE, END - FIRST))
 
 
 @triton.jit
-def load_value_codes(record_ptr: tl.tensor, RECORD: tl.constexpr) -> tl.tensor:
-    """fp16 [channels, tokens], short of `code_scale`."""
+def load_value_codes(record_ptr: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, RECORD: tl.constexpr) -> tl.tensor:
+    """fp16 [COUNT channels from `first` on, tokens], short of `code_scale`."""
     FORMAT: tl.constexpr = RECORD.values
     WORDS: tl.constexpr = PAGE // FORMAT.planes // 2
-    row, word = tl.arange(0, RECORD.width)[:, None], tl.arange(0, WORDS)[None, :]
+    row, word = first + tl.arange(0, COUNT)[:, None], tl.arange(0, WORDS)[None, :]
     ptr = (record_ptr + RECORD.value_codes).to(tl.pointer_type(tl.uint32)) + row * WORDS + word
     x = _unpack(_load_unpadded(ptr, row, RECORD.head_dim, RECORD.width), FORMAT)
-    return tl.reshape(tl.permute(x, (0, 2, 1, 3)), (RECORD.width, PAGE))
+    return tl.reshape(tl.permute(x, (0, 2, 1, 3)), (COUNT, PAGE))
+
+
+@triton.jit
+def exact_ptr(
+    record_ptr: tl.tensor, token: tl.tensor, VALUES: tl.constexpr, DTYPE: tl.constexpr, HEAD_DIM: tl.constexpr
+) -> tl.tensor:
+    """The first channel of a token's key or value in an exact record."""
+    return record_ptr.to(tl.pointer_type(DTYPE)) + (VALUES * PAGE + token) * HEAD_DIM
 
 
 @triton.jit

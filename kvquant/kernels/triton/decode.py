@@ -14,23 +14,24 @@ import triton.language as tl
 
 from kvquant.format import layout
 from kvquant.kernels.calls import Options
-from kvquant.kernels.triton.arguments import PAGE, Call, Partials, Pointers, Strided
+from kvquant.kernels.triton.arguments import PAGE, SPAN, Call, Partials, Pointers, Strided
 from kvquant.kernels.triton.codec import (
     code_scale,
     load_value_codes,
     load_value_scales,
     rotate,
 )
-from kvquant.kernels.triton.folding import page_scores, stack_queries
-from kvquant.kernels.triton.numerics import FP32_MAX, all_within, nan_unless, power_of_two
+from kvquant.kernels.triton.exact import attend_exact_pages, attend_recent
+from kvquant.kernels.triton.folding import Stacked, page_scores, stack_queries
+from kvquant.kernels.triton.numerics import FP32_MAX, all_within, fma_now, nan_unless, power_of_two
 from kvquant.kernels.triton.overlap import let_next_start, wait_for_previous
 from kvquant.kernels.triton.softmax import (
     Queries,
     Softmax,
     apply_options,
-    attend_exact,
     empty_softmax,
     load_placed_queries,
+    normalize_queries,
     queries_of,
     weigh,
 )
@@ -56,36 +57,70 @@ def _fold(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _cut(x: tl.tensor, SLABS: tl.constexpr) -> tl.tuple:
+    """[rows, channels] to SLABS tiles that lie side by side."""
+    if SLABS == 1:
+        slabs = (x,)
+    else:
+        left, right = tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+        slabs = _cut(left, SLABS // 2) + _cut(right, SLABS // 2)
+    return slabs
+
+
+@triton.jit
+def _stack(slabs: tl.tuple) -> tl.tensor:
+    """Tiles [channels, queries], one below the other."""
+    if len(slabs) == 1:
+        x = slabs[0]
+    else:
+        x = tl.permute(tl.join(_stack(slabs[: len(slabs) // 2]), _stack(slabs[len(slabs) // 2 :])), (2, 0, 1))
+        x = tl.reshape(x, (2 * x.shape[1], x.shape[2]))
+    return x
+
+
+@triton.jit
 def _attend_pages(
     call: Call,
     options: Options,
     task: Task,
-    head: tl.tensor,
     queries: Queries,
     first: tl.tensor,
     last: tl.tensor,
+    first_value: tl.tensor,
+    VALUES: tl.constexpr,
     SPEC: tl.constexpr,
 ) -> Softmax:
-    """The task's pages [first, last), with acc as [channels, queries]."""
+    """The task's pages [first, last), with acc as [VALUES channels from `first_value` on, queries].
+
+    Each product takes one slab of channels, so that few unpacked codes are in registers at a time.
+    """
     RECORD: tl.constexpr = SPEC.record
     COLUMNS: tl.constexpr = SPEC.tile.columns
+    SLAB: tl.constexpr = SPEC.tile.slab
+    FP32: tl.constexpr = call.q.ptr.dtype.element_ty.is_fp32()
     ahead = load_page_id(call, task, first, True)
-    q = stack_queries(load_placed_queries(call, queries, RECORD))
+    unit, high, low = normalize_queries(load_placed_queries(call, queries, RECORD))
+    high, low, q = _cut(high, RECORD.width // SLAB), _cut(low, RECORD.width // SLAB), ()
+    for slab in tl.static_range((RECORD.head_dim + SLAB - 1) // SLAB):
+        q += (stack_queries(unit, high[slab], low[slab]),)
 
-    peak, _, acc = empty_softmax(COLUMNS, RECORD.width, 0)
+    peak, _, empty = empty_softmax(COLUMNS, SLAB, 0)
+    acc = ()
+    for slab in tl.static_range(VALUES // SLAB):
+        acc += (empty,)
     total, zero_total = tl.zeros((8, COLUMNS), tl.float32), tl.zeros((8, COLUMNS), tl.float32)
     acc_unit = tl.zeros((COLUMNS,), tl.float32)
-    sound = True
     for index in tl.range(first, last, num_stages=SPEC.tile.stages):
         # The page id is read one iteration early. Read in place, it would use up a pipeline stage.
-        ptr, valid = record_ptr(call, ahead, head, SPEC)
+        ptr, valid = record_ptr(call, ahead, queries.kv_head, SPEC)
         ahead = load_page_id(call, task, index + 1, index + 1 < last)
-        sound &= valid
 
-        score = page_scores(ptr, q, call.q.ptr.dtype.element_ty.is_fp32(), RECORD)
+        score = page_scores(ptr, Stacked(*q[0]), 0, FP32, RECORD)
+        for key_slab in tl.static_range(1, len(q)):
+            score += page_scores(ptr, Stacked(*q[key_slab]), key_slab, FP32, RECORD)
         score = apply_options(score, tl.arange(0, PAGE) + index * PAGE, queries, options, 0)
         peak, alpha, weight = weigh(score, peak, options, 0)
-        total = total * alpha[None, :] + _fold(weight)
+        total = total * nan_unless(valid, alpha)[None, :] + _fold(weight)
         zero, value_step = load_value_scales(ptr, RECORD)
         if not RECORD.values.floating:
             zero_total = zero_total * alpha[None, :] + _fold(weight * zero.to(tl.float32)[:, None])
@@ -95,12 +130,15 @@ def _attend_pages(
         weight *= (value_step.to(tl.float32) * code_scale(True, RECORD))[:, None]
         carried = acc_unit * alpha
         acc_unit, inverse = power_of_two(tl.maximum(carried, tl.max(weight, 0) * 2.0**-14))
-        update = tl.dot(load_value_codes(ptr, RECORD), (weight * inverse[None, :]).to(tl.float16))
-        # tl.fma keeps the running sum out of the tensor core, which truncates instead of rounding.
-        acc = tl.fma(acc, (carried * inverse)[None, :], update)
+        operand, updated = (weight * inverse[None, :]).to(tl.float16), ()
+        for value_slab in tl.static_range(len(acc)):
+            update = tl.dot(load_value_codes(ptr, first_value + value_slab * SLAB, SLAB, RECORD), operand)
+            # tl.fma keeps the running sum out of the tensor core, which truncates instead of rounding.
+            updated += (fma_now(acc[value_slab], (carried * inverse)[None, :], update),)
+        acc = updated
 
-    acc = acc * acc_unit[None, :] + tl.sum(zero_total, 0)[None, :]
-    return Softmax(peak, nan_unless(sound, tl.sum(total, 0)), tl.trans(rotate(tl.trans(acc))))
+    rotated = _stack(acc) * acc_unit[None, :] + tl.sum(zero_total, 0)[None, :]
+    return Softmax(peak, tl.sum(total, 0), tl.trans(rotate(tl.trans(rotated))))
 
 
 @triton.jit
@@ -117,29 +155,37 @@ def _attend_units(
     """Attend to the task's units [first, last): its pages, then its exact tokens."""
     COLUMNS: tl.constexpr = SPEC.tile.columns
     HEAD_DIM: tl.constexpr = SPEC.record.head_dim
-    head, tile = tl.program_id(0), tl.program_id(1)
-    tokens = tl.minimum(task.count - task.offset, partials.task_tokens)
+    SPANS: tl.constexpr = (HEAD_DIM + SPAN - 1) // SPAN
+    VALUES: tl.constexpr = SPEC.record.width // SPANS
+    head, tile, span = tl.program_id(0), tl.program_id(1) // SPANS, tl.program_id(1) % SPANS
+    tokens, value = tl.minimum(task.count - task.offset, partials.task_tokens), span * VALUES
     if tile * COLUMNS < tokens * SPEC.group:
         queries = queries_of(task, head, tile * COLUMNS + tl.arange(0, COLUMNS), tokens, SPEC.group)
         pages = task.paged - task.first_page
-        state = empty_softmax(COLUMNS, SPEC.record.width, 0)
+        state = empty_softmax(COLUMNS, VALUES, 0)
         if first < pages:
-            last_page = task.first_page + tl.minimum(last, pages)
-            state = _attend_pages(call, options, task, head, queries, task.first_page + first, last_page, SPEC)
+            page, end_page = task.first_page + first, task.first_page + tl.minimum(last, pages)
+            if SPEC.record.exact:
+                TILE: tl.constexpr = 32 if SPEC.record.size <= 32_768 else 16
+                state = attend_exact_pages(state, call, options, task, queries, page, end_page, value, TILE, 0, SPEC)
+            else:
+                state = _attend_pages(call, options, task, queries, page, end_page, value, VALUES, SPEC)
         if last > pages:
             start = task.paged * PAGE + tl.maximum(first - pages, 0) * UNIT_TOKENS
             end = tl.minimum(task.paged * PAGE + (last - pages) * UNIT_TOKENS, position_of(task, tokens - 1) + 1)
-            state = attend_exact(state, call, options, task, head, queries, start, end, UNIT_TOKENS, 0, SPEC)
+            state = attend_recent(state, call, options, task, queries, start, end, value, UNIT_TOKENS, 0, SPEC)
 
         ptr = partial_ptr(partials, part, queries.row - task.row, queries.head, SPEC)
-        channel = tl.arange(0, SPEC.record.width)[:, None]
+        channel = value + tl.arange(0, VALUES)[:, None]
         tl.store(ptr[None, :] + channel, state.acc, mask=queries.live[None, :] & (channel < HEAD_DIM))
-        tl.store(ptr + HEAD_DIM, state.peak, mask=queries.live)
+        if span == 0:
+            tl.store(ptr + HEAD_DIM, state.peak, mask=queries.live)
         # A merging program may see only some channels, but a non-finite one must make the whole row NaN.
-        tl.store(ptr + HEAD_DIM + 1, nan_unless(all_within(state.acc, FP32_MAX, 0), state.total), mask=queries.live)
+        total = nan_unless(all_within(state.acc, FP32_MAX, 0), state.total)
+        tl.store(ptr + HEAD_DIM + 1 + span, total, mask=queries.live)
 
 
-@triton.jit(do_not_specialize=["rows", "num_pages", "table_width", "task_tokens"])
+@triton.jit(do_not_specialize=["rows", "num_pages", "table_width", "table_stride", "task_tokens"])
 def decode(
     q: Strided,
     k: Strided,
@@ -150,11 +196,12 @@ def decode(
     rows: tl.tensor,
     num_pages: tl.tensor,
     table_width: tl.tensor,
+    table_stride: tl.tensor,
     task_tokens: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
-    """Grid: (KV heads, column tiles, workers)."""
-    call = Call(q, k, v, layer, rows, num_pages, table_width)
+    """Grid: (KV heads, column tiles * spans of value channels, workers)."""
+    call = Call(q, k, v, layer, rows, num_pages, table_width, table_stride)
     worker, partials = tl.program_id(2), Partials(scratch_ptr, tl.num_programs(2), task_tokens)
     wait_for_previous(SPEC)
     let_next_start(SPEC)

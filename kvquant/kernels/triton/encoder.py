@@ -21,7 +21,7 @@ from kvquant.kernels.triton.codec import (
     to_blocks,
     to_codes,
 )
-from kvquant.kernels.triton.numerics import FP32_MAX, all_within, nan_unless
+from kvquant.kernels.triton.numerics import FP32_MAX, all_within, clamp, nan_unless
 from kvquant.kernels.triton.rounding import round_for_queries
 
 FP16_MAX = tl.constexpr(layout.FP16_MAX)
@@ -54,11 +54,6 @@ def _inverse(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _clamp(x: tl.tensor, low: tl.constexpr, high: tl.constexpr) -> tl.tensor:
-    return tl.minimum(tl.maximum(x, low), high)
-
-
-@triton.jit
 def _total(x: tl.tensor, real: tl.tensor) -> tl.tensor:
     """Each token's sum of x [16, tokens, blocks], as a column."""
     return tl.sum(tl.where(real, tl.sum(x, 0), 0.0), 1, keep_dims=True)
@@ -67,14 +62,14 @@ def _total(x: tl.tensor, real: tl.tensor) -> tl.tensor:
 @triton.jit
 def _fit_line(x: tl.tensor, code: tl.tensor, real: tl.tensor, RECORD: tl.constexpr) -> tuple[tl.tensor, ...]:
     """x as shift + (1 + stretch) * code, and the least squares that any line leaves."""
-    error = round_to_even(_clamp(x - code, -1.0, 1.0) * FIT_UNITS) * (1 / FIT_UNITS)
+    error = round_to_even(clamp(x - code, -1.0, 1.0) * FIT_UNITS) * (1 / FIT_UNITS)
     centred = code - RECORD.values.mid
     codes, errors = _total(centred, real), _total(error, real)
     mean_code, mean_error = codes * (1 / RECORD.head_dim), errors * (1 / RECORD.head_dim)
     of_codes = _total(centred * centred, real) - codes * mean_code + 1
     of_errors = _total(error * error, real) - errors * mean_error
     of_both = _total(centred * error, real) - codes * mean_error
-    stretch = _clamp((of_both + of_errors) * _inverse(tl.maximum(of_codes + of_both, 1.0)), -MAX_STRETCH, MAX_STRETCH)
+    stretch = clamp((of_both + of_errors) * _inverse(tl.maximum(of_codes + of_both, 1.0)), -MAX_STRETCH, MAX_STRETCH)
     shift = mean_error - stretch * (mean_code + RECORD.values.mid)
     return shift, stretch, of_errors - of_both * of_both * _inverse(of_codes)
 
@@ -82,7 +77,7 @@ def _fit_line(x: tl.tensor, code: tl.tensor, real: tl.tensor, RECORD: tl.constex
 @triton.jit
 def _codes_on(grid: tl.tensor, x: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
     low, high = (grid & 1) * INSET, (grid >> 1) * INSET
-    return round_to_even(_clamp((x - low) * (1 + (low + high) * (1 / (TOP + 1))), 0.0, TOP))
+    return round_to_even(clamp((x - low) * (1 + (low + high) * (1 / (TOP + 1))), 0.0, TOP))
 
 
 @triton.jit
@@ -98,7 +93,7 @@ def _fit_values(
         shift, stretch = tl.where(better, new_shift, shift), tl.where(better, new_stretch, stretch)
         best, least = tl.where(better, grid, best), tl.where(better, squares, least)
     code = _codes_on(best[None, :, :], x, RECORD.values.top)
-    return code, _fp16(_clamp(zero + step * shift, -FP16_MAX, FP16_MAX)), _fp16(step + step * stretch)
+    return code, _fp16(clamp(zero + step * shift, -FP16_MAX, FP16_MAX)), _fp16(step + step * stretch)
 
 
 @triton.jit
@@ -129,9 +124,9 @@ def _gain(k: tl.tensor, RECORD: tl.constexpr) -> tl.tensor:
     """How much to shrink each channel. A float's bits stand in for its logarithm in the geometric mean."""
     real = tl.arange(0, RECORD.width)[None, :] < RECORD.head_dim
     width = tl.max(k, 0, keep_dims=True) - tl.min(k, 0, keep_dims=True) + 1e-6
-    total = tl.sum(tl.where(real, width.to(tl.int32, bitcast=True) >> 8, 0), 1, keep_dims=True)
+    total = tl.sum(tl.where(real, width.to(tl.uint32, bitcast=True) >> 8, 0), 1, keep_dims=True)
     typical = (total // RECORD.head_dim << 8).to(tl.float32, bitcast=True)
-    return _fp16(tl.minimum(tl.maximum(width * _inverse(typical * OUTLIER), 1.0), MAX_GAIN))
+    return _fp16(clamp(width * _inverse(typical * OUTLIER), 1.0, MAX_GAIN))
 
 
 @triton.jit

@@ -17,7 +17,6 @@ import triton.language as tl
 from kvquant.kernels.triton.arguments import BLOCK, PAGE
 from kvquant.kernels.triton.codec import code_scale, load_key_codes, load_key_scales, rotation_matrix, stack_blocks
 from kvquant.kernels.triton.numerics import multiply_add, power_of_two, split_fp16
-from kvquant.kernels.triton.softmax import normalize_queries
 
 
 class Stacked(NamedTuple):
@@ -76,8 +75,7 @@ def _add_parts(x: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def stack_queries(q: tl.tensor) -> Stacked:
-    unit, high, low = normalize_queries(q)
+def stack_queries(unit: tl.tensor, high: tl.tensor, low: tl.tensor) -> Stacked:
     # Multiplying by the identity leaves them in the tensor cores' layout, so the loop need not convert them.
     identity = (tl.arange(0, BLOCK)[:, None] == tl.arange(0, BLOCK)[None, :]).to(tl.float16)
     high, low = tl.dot(stack_blocks(high), identity), tl.dot(stack_blocks(low), identity)
@@ -86,11 +84,13 @@ def stack_queries(q: tl.tensor) -> Stacked:
 
 
 @triton.jit
-def page_scores(ptr: tl.tensor, q: Stacked, FP32: tl.constexpr, RECORD: tl.constexpr) -> tl.tensor:
-    """q.k as [tokens, queries]."""
+def page_scores(ptr: tl.tensor, q: Stacked, SLAB: tl.constexpr, FP32: tl.constexpr, RECORD: tl.constexpr) -> tl.tensor:
+    """q.k as [tokens, queries], over the places of slab number SLAB, which q has."""
     QUERIES: tl.constexpr = q.unit.shape[0]
-    BLOCKS: tl.constexpr = RECORD.width // BLOCK
-    zero, gain, step = load_key_scales(ptr, 1, RECORD)
+    BLOCKS: tl.constexpr = q.high.shape[0] // QUERIES
+    FIRST: tl.constexpr = SLAB * BLOCKS * BLOCK
+    END: tl.constexpr = FIRST + BLOCKS * BLOCK
+    zero, gain, step = load_key_scales(ptr, FIRST, END, 1, RECORD)
     step = step.to(tl.float32)
 
     # With q below 8, gains up to 1024 and steps scaled below 2, the folded queries fit fp16.
@@ -108,7 +108,9 @@ def page_scores(ptr: tl.tensor, q: Stacked, FP32: tl.constexpr, RECORD: tl.const
     PARTS: tl.constexpr = 2 if FP32 or RECORD.keys.bits == 8 else 1
     folded = _in_parts(folded, QUERIES, PARTS)
 
-    offset = _row_product(zero, _unstack(q.high, QUERIES, False))
+    # This 1 is new in each iteration. Without it, the compiler keeps a second copy of the queries for this product.
+    one = (unit > 0).to(tl.float16) if RECORD.width * QUERIES > 1024 else 1
+    offset = _row_product(zero, _unstack(q.high * one, QUERIES, False))
     if FP32:
         offset += _row_product(zero, _unstack(q.low, QUERIES, False))
     if RECORD.keys.mid != 0:
@@ -118,5 +120,5 @@ def page_scores(ptr: tl.tensor, q: Stacked, FP32: tl.constexpr, RECORD: tl.const
         offset = tl.fma(_add_parts(centred, PARTS), unit, offset)
     offset = tl.broadcast_to((offset * q.unit[None, :])[None, :, :], (PAGE // 16, 16, QUERIES))
     scale = code_scale(False, RECORD)[:, None] * (q.unit * unit)[None, :]
-    score = tl.dot(load_key_codes(ptr, RECORD), _unstack(folded, PARTS * QUERIES, True))
+    score = tl.dot(load_key_codes(ptr, FIRST, END, RECORD), _unstack(folded, PARTS * QUERIES, True))
     return tl.fma(_add_parts(score, PARTS), scale, tl.reshape(offset, (PAGE, QUERIES)))

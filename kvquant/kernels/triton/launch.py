@@ -11,12 +11,12 @@ from torch import Tensor
 
 from kvquant.format import cards
 from kvquant.format.layout import PAGE, Record, partial_rows, partial_width
-from kvquant.kernels.calls import Inputs, Options, Results, Schedule, Storage
+from kvquant.kernels.calls import Batch, Inputs, Options, Results, Schedule, Storage
 from kvquant.kernels.settings import NARROW, LayerKind, Settings
-from kvquant.kernels.triton import compiled, devices, interpreter, tuned
+from kvquant.kernels.triton import compiled, devices, interpreter, planning, tuned
 from kvquant.kernels.triton import widen as widening
 from kvquant.kernels.triton import write as writing
-from kvquant.kernels.triton.arguments import INTERPRETED, Outputs, Pointers, Spec, Strided, spec_for
+from kvquant.kernels.triton.arguments import INTERPRETED, SPAN, Geometry, Outputs, Pointers, Spec, Strided, spec_for
 from kvquant.kernels.triton.decode import decode
 from kvquant.kernels.triton.merge import merge
 from kvquant.kernels.triton.prefill import prefill
@@ -27,6 +27,7 @@ LAYERS_PER_LAUNCH = 128  # their addresses are the kernel's arguments, which may
 # Fusing multiplies into adds would make the stored scales depend on the compiler's choices.
 _UNFUSED = {"enable_fp_fusion": False}
 _STAY = nullcontext()
+_PLANNER = Spec("plan")
 
 if INTERPRETED:
     interpreter.repair()
@@ -47,26 +48,34 @@ def _call(
     return Strided(q, *q.stride()), Strided(k, *k.stride()), Strided(v, *v.stride()), Pointers(plan, *storage[:3])
 
 
+def _geometry(storage: Storage) -> Geometry:
+    return Geometry(storage.record, storage.pages.shape[1], storage.pages.stride(0), storage.recent.stride(0))
+
+
+def _bounds(storage: Storage) -> tuple[int, int, int]:
+    """The last three fields of a `Call`."""
+    return storage.pages.shape[0], storage.table.shape[1], storage.table.stride(0)
+
+
 def _signature(q: Strided, k: Strided, v: Strided, layer: Pointers) -> tuple[Hashable, ...]:
-    """Outputs and scratch are always aligned."""
+    """Outputs and scratch are always aligned: `ops` checks those that it is given."""
     alignments = [x.data_ptr() & 15 for x in (q.ptr, k.ptr, v.ptr, *layer)]
     return q.ptr.device, q.ptr.dtype, q[1:], k[1:], v[1:], *alignments
 
 
 def _signature_of_options(options: Options, lse: Tensor | None) -> tuple[Hashable, ...]:
-    per_head = [x if x is None else (x.dtype, x.data_ptr() & 15) for x in options[3:]]
-    return options.softcap is None, options.window, *per_head, lse is None
+    per_head = [x if x is None else (x.dtype, x.data_ptr() & 15) for x in (options.sinks, options.slopes)]
+    return options.softcap is None, options.window, options.aligned, *per_head, lse is None
 
 
 def _write_warps(record: Record) -> int:
-    return 8 if record.width > 128 else 4
+    return max(4, record.width // 32)
 
 
 class _Step(NamedTuple):
     """All that a step's launches depend on, apart from what Triton specializes on."""
 
-    record: Record
-    kv_heads: int
+    geometry: Geometry
     q_heads: int
     most_workers: int
     tasks: int
@@ -86,53 +95,54 @@ class _Launches(NamedTuple):
 
 def _choose(step: _Step, known: dict[Any, Any], decoding: tuple[Any, ...], merging: tuple[Any, ...]) -> _Launches:
     """`decoding` and `merging` are the kernels' arguments. The merge's lack the last, which is chosen here."""
-    record, kv_heads, q_heads, most_workers, tasks, task_tokens, settings = step
+    geometry, q_heads, most_workers, tasks, task_tokens, settings = step
+    record, kv_heads = geometry.record, geometry.kv_heads
     q, group = decoding[0].ptr, q_heads // kv_heads
     card = devices.card_of(q.device)
     settings = settings or tuned.settings_for(LayerKind(record, kv_heads, group, q.element_size()), card)
     overlaps = card.arch >= OVERLAPPING_ARCH
 
     split = settings.narrow if task_tokens * group <= NARROW else settings.wide
-    decoder = compiled.find(decode, known, spec_for(record, kv_heads, group, split, overlaps), decoding, 1)
-    tiles = -(-task_tokens * group // split.columns)
+    decoder = compiled.find(decode, known, spec_for(geometry, group, split, overlaps), decoding, 1)
+    tiles = -(-task_tokens * group // split.columns) * -(-record.head_dim // SPAN.value)
     resident = min(split.resident, cards.resident_programs(decoder.registers, decoder.shared_bytes, card))
     workers = max(1, min(most_workers, card.processors * resident // (kv_heads * tiles)))
 
     join = settings.few if workers > MERGE_PASSES * settings.many.parts * tasks else settings.many
     if tasks == 1 and workers > join.parts:
         workers -= workers % join.parts  # a few more parts would cost the merge another pass
-    spec = spec_for(record, kv_heads, group, join, overlaps)
+    spec = spec_for(geometry, group, join, overlaps)
     merger = compiled.find(merge, known, spec, (*merging, workers), join.warps)
     merge_grid = tasks * task_tokens, -(-q_heads // join.heads), -(-record.head_dim // join.channels)
-    chunk_spec = spec_for(record, kv_heads, group, settings.prefill)
+    chunk_spec = spec_for(geometry, group, settings.prefill)
     return _Launches(decoder, (kv_heads, tiles, workers), merger, merge_grid, chunk_spec)
 
 
 def attend(inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, results: Results) -> None:
-    (q, k, v), (pages, _, table, record), (out, lse, scratch) = inputs, storage, results
+    (q, k, v), (out, lse, scratch) = inputs, results
     assert q is not None
     rows, q_heads, head_dim = q.shape
     if rows == 0:
         return
-    (num_pages, kv_heads, _), (slots, table_width), device = pages.shape, table.shape, pages.device
-    tasks, task_tokens = schedule.most_tasks(rows, slots) or 1, schedule.task_tokens or 1
+    geometry, bounds, device = _geometry(storage), _bounds(storage), q.device
+    tasks, task_tokens = schedule.most_tasks(rows, storage.table.shape[0]) or 1, schedule.task_tokens or 1
     floats = partial_rows(schedule.workers, tasks, task_tokens) * q_heads * partial_width(head_dim)
     if scratch is None or scratch.numel() < floats:
         scratch = torch.empty(floats, dtype=torch.float32, device=device)
 
     call, outputs = _call(q, k, v, storage, schedule.plan), Outputs(out, lse)
-    decoding = *call, options, scratch, rows, num_pages, table_width, task_tokens
+    decoding = *call, options, scratch, rows, *bounds, task_tokens
     merging = *call, options, outputs, scratch, rows, task_tokens
     known = compiled.known_for(_signature(*call) + _signature_of_options(options, lse))
-    step = _Step(record, kv_heads, q_heads, schedule.workers, tasks, task_tokens, schedule.settings)
+    step = _Step(geometry, q_heads, schedule.workers, tasks, task_tokens, schedule.settings)
     with _on(device):
         launches = known.get(step) or known.setdefault(step, _choose(step, known, decoding, merging))
         compiled.run(launches.decode, launches.decode_grid, *decoding)
         compiled.run(launches.merge, launches.merge_grid, *merging, launches.decode_grid[2])
         if schedule.chunked:
-            spec, args = launches.prefill, (*call, options, outputs, rows, num_pages, table_width)
+            spec, args = launches.prefill, (*call, options, outputs, rows, *bounds)
             kernel = compiled.find(prefill, known, spec, args, spec.tile.warps, num_stages=spec.tile.stages)
-            compiled.run(kernel, (rows * spec.group // spec.tile.columns + tasks, kv_heads, 1), *args)
+            compiled.run(kernel, (rows * spec.group // spec.tile.columns + tasks, geometry.kv_heads, 1), *args)
 
 
 def write(inputs: Inputs, storage: Storage, schedule: Schedule, counts: bool) -> None:
@@ -141,31 +151,40 @@ def write(inputs: Inputs, storage: Storage, schedule: Schedule, counts: bool) ->
     if rows == 0:
         return
     call = _call(k if q is None else q, k, v, storage, schedule.plan)
-    args = *call, rows, len(pages), table.shape[1], 0 if q is None else q.shape[1] // kv_heads, int(counts)
+    args = *call, rows, *_bounds(storage), 0 if q is None else q.shape[1] // kv_heads, int(counts)
     with _on(pages.device):
-        known, spec = compiled.known_for(_signature(*call)), spec_for(record, kv_heads)
+        known, spec = compiled.known_for(_signature(*call)), spec_for(_geometry(storage))
         kernel = compiled.find(writing.write, known, spec, args, _write_warps(record), **_UNFUSED)
         compiled.run(kernel, (rows // PAGE + max(1, schedule.most_tasks(rows, len(table))), kv_heads, 1), *args)
 
 
 def write_pages(storages: Sequence[Storage], schedule: Schedule) -> None:
+    table, spec = storages[0].table, spec_for(_geometry(storages[0]))
     for start in range(0, len(storages), LAYERS_PER_LAUNCH):
-        pages, recent, (table, *_), (record, *_) = zip(*storages[start : start + LAYERS_PER_LAUNCH], strict=True)
-        device, (num_pages, kv_heads, _) = table.device, pages[0].shape
-        args = pages, recent, schedule.plan, table, num_pages, table.shape[1]
+        pages, recent, _, _ = zip(*storages[start : start + LAYERS_PER_LAUNCH], strict=True)
+        args = pages, recent, schedule.plan, table, *_bounds(storages[0])
         alignments = bytes(x.data_ptr() & 15 for x in (*pages, *recent, schedule.plan, table))
-        turns = min(len(table), -(-4 * devices.card_of(device).processors // (kv_heads * len(pages))))
-        with _on(device):
-            known, spec = compiled.known_for((device, recent[0].dtype, alignments)), spec_for(record, kv_heads)
-            kernel = compiled.find(writing.write_pages, known, spec, args, _write_warps(record), **_UNFUSED)
-            compiled.run(kernel, (kv_heads, len(pages), turns), *args)
+        turns = min(len(table), -(-4 * devices.card_of(table.device).processors // (spec.kv_heads * len(pages))))
+        with _on(table.device):
+            known = compiled.known_for((table.device, recent[0].dtype, alignments))
+            kernel = compiled.find(writing.write_pages, known, spec, args, _write_warps(spec.record), **_UNFUSED)
+            compiled.run(kernel, (spec.kv_heads, len(pages), turns), *args)
 
 
-def widen(storage: Storage, pages: Tensor, first: int, out: Tensor) -> None:
+def widen(storage: Storage, plan: Tensor, task: int, first: int, out: Tensor) -> None:
     _, kv_heads, tokens, head_dim = out.shape
-    args = storage.pages, pages, out, first, len(pages), len(storage.pages), out.stride(1) // head_dim
+    layer = Pointers(plan, *storage[:3])
+    args = layer, out, task, first, *_bounds(storage), out.stride(1) // head_dim
     with _on(out.device):
-        known = compiled.known_for((out.device, out.dtype, storage.pages.data_ptr() & 15))
-        spec = spec_for(storage.record, kv_heads)
-        kernel = compiled.find(widening.widen, known, spec, args, widening.WARPS.value)
+        known = compiled.known_for((out.device, out.dtype, *(x.data_ptr() & 15 for x in layer)))
+        kernel = compiled.find(widening.widen, known, spec_for(_geometry(storage)), args, widening.WARPS.value)
         compiled.run(kernel, (tokens // PAGE, kv_heads, 1), *args)
+
+
+def plan(target: Tensor, batch: Batch, window: int | None, aligned: bool) -> None:
+    starts, ends, slots, marks, *limits = batch
+    strides = slots.stride(0), 0 if marks is None else marks.stride(0)
+    args = target, starts, ends, slots, marks, len(slots), *strides, *limits, window, aligned or None
+    with _on(target.device):
+        known = compiled.known_for((target.device, marks is None, window, aligned))
+        compiled.run(compiled.find(planning.plan, known, _PLANNER, args, planning.WARPS), (1, 1, 1), *args)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from kvquant.kernels.calls import Options
-from kvquant.kernels.triton.arguments import SHORT_STEP, Call, Outputs, Partials, Pointers, Strided
+from kvquant.kernels.triton.arguments import SHORT_STEP, SPAN, Call, Outputs, Partials, Pointers, Strided
 from kvquant.kernels.triton.numerics import FP32_MAX
 from kvquant.kernels.triton.overlap import wait_for_previous
 from kvquant.kernels.triton.recent import keep_query, keep_tokens, sampled_head
@@ -34,6 +34,8 @@ def _merge_parts(
         mask = (part < end) & (heads < SPEC.q_heads)[None, :]
         part_peak = tl.load(ptr + HEAD_DIM, mask=mask, other=-FP32_MAX)
         part_total = tl.load(ptr + HEAD_DIM + 1, mask=mask, other=0.0)
+        if HEAD_DIM > SPAN:  # the second program's sum is the same, unless only its channels were spoiled
+            part_total += 0 * tl.load(ptr + HEAD_DIM + 2, mask=mask, other=0.0)
         part_mask = mask[:, :, None] & (channel < HEAD_DIM)[None, None, :]
         part_acc = tl.load(ptr[:, :, None] + channel[None, None, :], mask=part_mask, other=0.0)
         new_peak = tl.maximum(peak, tl.max(part_peak, 0))
@@ -83,7 +85,7 @@ def merge(
     SPEC: tl.constexpr,
 ) -> None:
     """Grid: (tasks * task_tokens, tiles of heads, tiles of channels). All but the merging itself overlaps decode."""
-    call = Call(q, k, v, layer, rows, 0, 0)
+    call = Call(q, k, v, layer, rows, 0, 0, 0)
     index, token = tl.program_id(0) // task_tokens, tl.program_id(0) % task_tokens
     heads = tl.program_id(1) * SPEC.tile.heads + tl.arange(0, SPEC.tile.heads)
     channel = tl.program_id(2) * SPEC.tile.channels + tl.arange(0, SPEC.tile.channels)
@@ -101,5 +103,5 @@ def merge(
     if live:
         partials = Partials(scratch_ptr, workers, task_tokens)
         state = _merge_parts(partials, first + index, end + index, token, heads, channel, attention, SPEC)
-        queries = Queries(task.row + token, heads, 0, heads < SPEC.q_heads)
+        queries = Queries(task.row + token, heads, 0, heads < SPEC.q_heads, 0)
         store_outputs(outputs, state, queries, channel, attention, SPEC)

@@ -16,6 +16,11 @@ def nan_unless(ok: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def clamp(x: tl.tensor, low: tl.constexpr, high: tl.constexpr) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, low), high)
+
+
+@triton.jit
 def all_within(x: tl.tensor, LIMIT: tl.constexpr, AXIS: tl.constexpr = None) -> tl.tensor:
     """False where there is a NaN, which is the largest as an integer but which a float maximum would skip."""
     return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS).to(tl.float32, bitcast=True) <= LIMIT
@@ -50,6 +55,16 @@ def split_fp16(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     """a * b + c in fp16, rounded once. The interpreter would round the product too."""
     return (a.to(tl.float32) * b + c).to(tl.float16) if INTERPRETED else tl.fma(a, b, c)
+
+
+@triton.jit
+def fma_now(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """a * b + c in fp32. LLVM would move a plain one to the end of its loop, which keeps both a and c in registers."""
+    if INTERPRETED:
+        x = tl.fma(a, b, c)
+    else:
+        x = tl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.float32, False, 1)
+    return x
 
 
 @triton.jit

@@ -21,14 +21,15 @@ from kvquant.kernels.triton.codec import (
     rotate_fast,
     rotation_matrix,
 )
+from kvquant.kernels.triton.exact import attend_exact_pages, attend_recent
 from kvquant.kernels.triton.numerics import multiply_add, nan_unless, power_of_two, split_fp16
 from kvquant.kernels.triton.softmax import (
     Queries,
     Softmax,
     accumulate,
     apply_options,
-    attend_exact,
     empty_softmax,
+    first_seen,
     load_placed_queries,
     normalize_queries,
     queries_of,
@@ -56,10 +57,11 @@ def _page_scores(
 ) -> tl.tensor:
     """[queries, tokens]. The zeros stay out of the fp16 keys, where an offset of hundreds would drown them."""
     RECORD: tl.constexpr = SPEC.record
-    zero, gain, step = load_key_scales(ptr, SPEC.tile.warps, RECORD)
+    zero, gain, step = load_key_scales(ptr, 0, RECORD.width, SPEC.tile.warps, RECORD)
     step_unit, step = _normalized(step)
     gain_unit, gain = _normalized(gain)
-    code = _whole_codes(load_key_codes(ptr, RECORD), code_scale(False, RECORD)[:, None]) - RECORD.keys.mid
+    code = load_key_codes(ptr, 0, RECORD.width, RECORD)
+    code = _whole_codes(code, code_scale(False, RECORD)[:, None]) - RECORD.keys.mid
     stepped = code * step[None, :]
     rotated = rotate_fast(stepped, matrix)
     if FP32:
@@ -81,21 +83,17 @@ def _page_values(ptr: tl.tensor, RECORD: tl.constexpr) -> tuple[tl.tensor, tl.te
     zero, step = zero.to(tl.float32), step.to(tl.float32)
     unit, inverse = power_of_two(tl.minimum(tl.max(tl.abs(zero) + step * RECORD.values.top, 0) * 2.0**-14, 1.0))
     zero, step = (zero * inverse).to(tl.float16), (step * inverse).to(tl.float16)
-    code = _whole_codes(load_value_codes(ptr, RECORD), code_scale(True, RECORD)[None, :])
+    code = _whole_codes(load_value_codes(ptr, 0, RECORD.width, RECORD), code_scale(True, RECORD)[None, :])
     return unit, tl.trans(multiply_add(code, step[None, :], zero[None, :]))
 
 
 @triton.jit
 def _attend_pages(
-    call: Call, options: Options, task: Task, head: tl.tensor, queries: Queries, SPEC: tl.constexpr
+    call: Call, options: Options, task: Task, head: tl.tensor, queries: Queries, first: tl.tensor, SPEC: tl.constexpr
 ) -> Softmax:
     RECORD: tl.constexpr = SPEC.record
     q_unit, q, q_low = normalize_queries(load_placed_queries(call, queries, RECORD))
     matrix = rotation_matrix()
-    first = task.first_page
-    if options.window is not None:
-        first = tl.maximum(first, (tl.min(queries.position) - options.window + 1) // PAGE)
-
     state = empty_softmax(SPEC.tile.columns, RECORD.width, 1)
     sound = True
     ahead = load_page_id(call, task, first, first < task.paged)
@@ -110,7 +108,7 @@ def _attend_pages(
     return Softmax(state.peak, nan_unless(sound, state.total), rotate(state.acc))
 
 
-@triton.jit(do_not_specialize=["rows", "num_pages", "table_width"])
+@triton.jit(do_not_specialize=["rows", "num_pages", "table_width", "table_stride"])
 def prefill(
     q: Strided,
     k: Strided,
@@ -121,18 +119,26 @@ def prefill(
     rows: tl.tensor,
     num_pages: tl.tensor,
     table_width: tl.tensor,
+    table_stride: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
     """Grid: (query tiles, KV heads). The last tiles see the most tokens, so they go first."""
-    call = Call(q, k, v, layer, rows, num_pages, table_width)
+    call = Call(q, k, v, layer, rows, num_pages, table_width, table_stride)
     COLUMNS: tl.constexpr = SPEC.tile.columns
     program, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
     task, tile = find_tile(layer.plan_ptr, program, rows, SPEC.group, COLUMNS)
     if (task.count > SHORT_STEP) & (tile * COLUMNS < task.count * SPEC.group):
         queries = queries_of(task, head, tile * COLUMNS + tl.arange(0, COLUMNS), task.count, SPEC.group)
-        # A condition around this loop would make ptxas wait for each warp-group product before it starts the next.
-        state = _attend_pages(call, attention, task, head, queries, SPEC)
-        end = tl.max(tl.where(queries.live, queries.position + 1, 0))
         TILE: tl.constexpr = SPEC.tile.tokens
-        state = attend_exact(state, call, attention, task, head, queries, task.paged * PAGE, end, TILE, 1, SPEC)
+        first = task.first_page
+        if attention.window is not None:
+            first = tl.maximum(first, first_seen(tl.min(queries.position), attention) // PAGE)
+        if SPEC.record.exact:
+            state = empty_softmax(COLUMNS, SPEC.record.width, 1)
+            state = attend_exact_pages(state, call, attention, task, queries, first, task.paged, 0, TILE, 1, SPEC)
+        else:
+            # A condition around this loop would make ptxas wait for each warp-group product before it starts the next.
+            state = _attend_pages(call, attention, task, head, queries, first, SPEC)
+        end = tl.max(tl.where(queries.live, queries.position + 1, 0))
+        state = attend_recent(state, call, attention, task, queries, task.paged * PAGE, end, 0, TILE, 1, SPEC)
         store_outputs(outputs, state, queries, tl.arange(0, SPEC.record.width), attention, SPEC)

@@ -14,8 +14,8 @@ RING_ROWS = tl.constexpr(layout.RING_ROWS)
 
 @triton.jit
 def _row_ptr(call: Call, task: Task, head: tl.tensor, half: tl.tensor, row: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    ring = (task.slot.to(tl.int64) * SPEC.kv_heads + head) * 2 + half
-    return call.layer.recent_ptr + (ring * RING_ROWS + row) * SPEC.record.head_dim
+    ring = call.layer.recent_ptr + task.slot.to(tl.int64) * SPEC.ring_stride
+    return ring + ((head * 2 + half) * RING_ROWS + row) * SPEC.record.head_dim
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton.language as tl
 from kvquant.format import layout
 from kvquant.kernels.triton.arguments import SAMPLES
 from kvquant.kernels.triton.codec import round_to_even
-from kvquant.kernels.triton.numerics import power_of_two
+from kvquant.kernels.triton.numerics import clamp, power_of_two
 
 ROUNDS = tl.constexpr(layout.ROUNDS)
 DAMPING = tl.constexpr(layout.DAMPING)
@@ -19,11 +19,11 @@ def _neighbours(exact: tl.tensor, RECORD: tl.constexpr) -> tuple[tl.tensor, tl.t
     """The point between the two codes around each number, and half the way from the nearer one to the other."""
     FORMAT: tl.constexpr = RECORD.keys
     if FORMAT.floating:
-        within = tl.minimum(tl.maximum(exact, -FORMAT.top), FORMAT.top)
+        within = clamp(exact, -FORMAT.top, FORMAT.top)
         gap, inverse = power_of_two(tl.maximum(tl.abs(within), 2.0**-6) * 0.125)
         nearest = round_to_even(within * inverse) * gap
     else:
-        within, gap = tl.minimum(tl.maximum(exact, -FORMAT.mid), FORMAT.top - FORMAT.mid), 1.0
+        within, gap = clamp(exact, -FORMAT.mid, FORMAT.top - FORMAT.mid), 1.0
         nearest = round_to_even(within)
     half = tl.where(within > nearest, 0.5, tl.where(within < nearest, -0.5, 0.0)) * gap
     return nearest + half, half

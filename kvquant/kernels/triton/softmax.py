@@ -15,7 +15,6 @@ from kvquant.kernels.calls import Options
 from kvquant.kernels.triton.arguments import Call, Outputs
 from kvquant.kernels.triton.codec import load_order, to_places
 from kvquant.kernels.triton.numerics import FP32_MAX, all_within, nan_unless, narrow, power_of_two, product, split_fp16
-from kvquant.kernels.triton.recent import load_exact
 from kvquant.kernels.triton.tasks import Task, element_ptr, position_of
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -29,6 +28,7 @@ class Queries(NamedTuple):
     head: Any
     position: Any
     live: Any
+    kv_head: Any  # the one that they share
 
 
 class Softmax(NamedTuple):
@@ -41,8 +41,8 @@ class Softmax(NamedTuple):
 
 @triton.jit
 def queries_of(task: Task, kv_head: tl.tensor, pair: tl.tensor, tokens: tl.tensor, GROUP: tl.constexpr) -> Queries:
-    token = pair // GROUP
-    return Queries(task.row + token, kv_head * GROUP + pair % GROUP, position_of(task, token), token < tokens)
+    token, head = pair // GROUP, kv_head * GROUP + pair % GROUP
+    return Queries(task.row + token, head, position_of(task, token), token < tokens, kv_head)
 
 
 @triton.jit
@@ -81,6 +81,12 @@ def decay(score: tl.tensor, peak: tl.tensor, options: Options, SHIFT: tl.constex
 
 
 @triton.jit
+def first_seen(position: tl.tensor, options: Options) -> tl.tensor:
+    """Where the window of the query at `position` starts. It may be negative."""
+    return position - options.window + 1 if options.aligned is None else position - position % options.window
+
+
+@triton.jit
 def apply_options(
     score: tl.tensor, position: tl.tensor, queries: Queries, options: Options, AXIS: tl.constexpr
 ) -> tl.tensor:
@@ -94,7 +100,8 @@ def apply_options(
         slope = tl.load(options.slopes + queries.head).to(tl.float32) / options.scale
         score -= tl.expand_dims(slope, AXIS) * distance.to(tl.float32)
     if options.window is not None:
-        score = tl.where(distance < options.window, score, float("-inf"))
+        seen = tl.expand_dims(position, 1 - AXIS) >= tl.expand_dims(first_seen(queries.position, options), AXIS)
+        score = tl.where(seen, score, float("-inf"))
     return score
 
 
@@ -117,39 +124,6 @@ def accumulate(
     update = product(weight, v) if AXIS else product(tl.trans(v), weight)
     total = state.total * alpha + tl.sum(weight.to(tl.float32), AXIS)
     return Softmax(peak, total, state.acc * tl.expand_dims(alpha, AXIS) + update * unit)
-
-
-@triton.jit
-def attend_exact(
-    state: Softmax,
-    call: Call,
-    options: Options,
-    task: Task,
-    head: tl.tensor,
-    queries: Queries,
-    start: tl.tensor,
-    end: tl.tensor,
-    TILE: tl.constexpr,
-    AXIS: tl.constexpr,
-    SPEC: tl.constexpr,
-) -> Softmax:
-    """Add the unquantized tokens at positions [start, end), causally."""
-    channel = tl.arange(0, SPEC.record.width)
-    q = load_queries(call, queries, channel[None, :], channel[None, :] < SPEC.record.head_dim)
-    if options.window is not None:
-        start = tl.maximum(start, tl.min(queries.position) - options.window + 1)
-    for first in range(start, end, TILE):
-        position = first + tl.arange(0, TILE)
-        mask = (position[:, None] < end) & (channel[None, :] < SPEC.record.head_dim)
-        k = load_exact(call, task, head, position[:, None], channel[None, :], mask, False, SPEC)
-        v = load_exact(call, task, head, position[:, None], channel[None, :], mask, True, SPEC)
-        score = product(q, tl.trans(k)) if AXIS else product(k, tl.trans(q))
-        # An infinite key must show, not vanish as a weight of zero.
-        score = apply_options(nan_unless(tl.abs(score) <= FP32_MAX, score), position, queries, options, AXIS)
-        last = tl.minimum(queries.position, end - 1)
-        score = tl.where(tl.expand_dims(position, 1 - AXIS) <= tl.expand_dims(last, AXIS), score, float("-inf"))
-        state = accumulate(state, score, v, 1.0, options, AXIS)
-    return state
 
 
 @triton.jit

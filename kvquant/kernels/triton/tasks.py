@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 
 from kvquant.format.layout import PLAN_WIDTH, Column, Header
-from kvquant.kernels.triton.arguments import Call, Partials, Strided
+from kvquant.kernels.triton.arguments import Call, Partials, Pointers, Strided
 
 WIDTH = tl.constexpr(PLAN_WIDTH)
+ANY_ROWS = tl.constexpr(2**31 - 1)
 TASKS, TOKENS, UNITS, APPEND, REACH, CALLS, _ = (tl.constexpr(int(column)) for column in Header)
 SLOT, LENGTH, COUNT, OFFSET, ROW, FIRST_PAGE, PAGED, UNIT, TABLE_ROW = (tl.constexpr(int(column)) for column in Column)
 
@@ -30,6 +31,13 @@ class Task(NamedTuple):
     append: Any
     table_row: Any
     reach: Any
+
+
+@triton.jit
+def without_inputs(layer: Pointers, num_pages: tl.tensor, table_width: tl.tensor, table_stride: tl.tensor) -> Call:
+    """For a kernel that reads only what is cached."""
+    unread = Strided(layer.recent_ptr, 0, 0, 1)
+    return Call(unread, unread, unread, layer, 0, num_pages, table_width, table_stride)
 
 
 @triton.jit
@@ -110,7 +118,7 @@ def element_ptr(x: Strided, row: tl.tensor, head: tl.tensor, channel: tl.tensor)
 @triton.jit
 def load_page_id(call: Call, task: Task, index: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """The table's entry, or -1 past its end."""
-    ptr = call.layer.table_ptr + task.table_row.to(tl.int64) * call.table_width + index
+    ptr = call.layer.table_ptr + task.table_row.to(tl.int64) * call.table_stride + index
     return tl.load(ptr, mask=wanted & (index < call.table_width * task.reach), other=-1)
 
 
@@ -118,8 +126,8 @@ def load_page_id(call: Call, task: Task, index: tl.tensor, wanted: tl.tensor) ->
 def record_ptr(call: Call, page: tl.tensor, head: tl.tensor, SPEC: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A head's record, and whether `page` is in the pool. If it is not, the pointer is still safe to read."""
     valid = page.to(tl.uint32) < call.num_pages.to(tl.uint32)
-    record = tl.where(valid, page, 0).to(tl.int64) * SPEC.kv_heads + head
-    return call.layer.pages_ptr + record * SPEC.record.size, valid
+    start = call.layer.pages_ptr + head * SPEC.record.size
+    return start + tl.where(valid, page, 0).to(tl.int64) * SPEC.page_stride, valid
 
 
 @triton.jit

@@ -5,11 +5,12 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kvquant.kernels.triton.arguments import PAGE, RING, SAMPLE_STRIDE, SHORT_STEP, Call, Pointers, Strided
-from kvquant.kernels.triton.codec import load_order, to_places
+from kvquant.kernels.triton.arguments import PAGE, RING, SAMPLE_STRIDE, SAMPLES, SHORT_STEP, Call, Pointers, Strided
+from kvquant.kernels.triton.codec import exact_ptr, load_order, to_places
 from kvquant.kernels.triton.encoder import write_keys, write_values
 from kvquant.kernels.triton.recent import keep_query, keep_tokens, load_exact, load_sampled
 from kvquant.kernels.triton.tasks import (
+    ANY_ROWS,
     APPEND,
     COUNT,
     LENGTH,
@@ -22,11 +23,11 @@ from kvquant.kernels.triton.tasks import (
     load_page_id,
     load_task,
     record_ptr,
+    without_inputs,
 )
 
 RING_TILE = tl.constexpr(32)
 SCANNED = tl.constexpr(256)  # rows of the plan that are looked at together
-ANY_ROWS = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
@@ -39,14 +40,19 @@ def _write_page(
     if kept:
         position, channel = index * PAGE + tl.arange(0, PAGE)[:, None], tl.arange(0, RECORD.width)[None, :]
         v = load_exact(call, task, head, position, channel, channel < RECORD.head_dim, True, SPEC)
-        sink = write_values(ptr, v.to(tl.float32), RECORD)
-
-        channel, real = load_order(RECORD)
-        sampled = index * PAGE + tl.arange(0, PAGE // SAMPLE_STRIDE)[:, None] * SAMPLE_STRIDE + (SAMPLE_STRIDE - 1)
-        q = load_sampled(call, task, head, sampled, channel, real, group, SPEC)
-        k = load_exact(call, task, head, position, channel, real, False, SPEC)
-        anchor = load_exact(call, task, head, index * PAGE + sink, channel, real, False, SPEC)
-        write_keys(ptr, to_places(k), to_places(anchor), to_places(q), RECORD)
+        if RECORD.exact:
+            real, token = channel < RECORD.head_dim, tl.arange(0, PAGE)[:, None]
+            k = load_exact(call, task, head, position, channel, real, False, SPEC)
+            tl.store(exact_ptr(ptr, token, 0, k.dtype, RECORD.head_dim) + channel, k, mask=real)
+            tl.store(exact_ptr(ptr, token, 1, v.dtype, RECORD.head_dim) + channel, v, mask=real)
+        else:
+            sink = write_values(ptr, v.to(tl.float32), RECORD)
+            channel, real = load_order(RECORD)
+            sampled = index * PAGE + tl.arange(0, SAMPLES)[:, None] * SAMPLE_STRIDE + (SAMPLE_STRIDE - 1)
+            q = load_sampled(call, task, head, sampled, channel, real, group, SPEC)
+            k = load_exact(call, task, head, position, channel, real, False, SPEC)
+            anchor = load_exact(call, task, head, index * PAGE + sink, channel, real, False, SPEC)
+            write_keys(ptr, to_places(k), to_places(anchor), to_places(q), RECORD)
 
 
 @triton.jit
@@ -58,7 +64,7 @@ def _keep_recent(call: Call, task: Task, head: tl.tensor, group: tl.tensor, SPEC
         keep_query(call, task, head, position, channel, position < end, group, SPEC)
 
 
-@triton.jit(do_not_specialize=["rows", "num_pages", "table_width", "group", "counts"])
+@triton.jit(do_not_specialize=["rows", "num_pages", "table_width", "table_stride", "group", "counts"])
 def write(
     q: Strided,
     k: Strided,
@@ -67,12 +73,13 @@ def write(
     rows: tl.tensor,
     num_pages: tl.tensor,
     table_width: tl.tensor,
+    table_stride: tl.tensor,
     group: tl.tensor,
     counts: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
     """Grid: (rows / PAGE + tasks, KV heads). A `group` of 0 says that q is not to be read."""
-    call, head = Call(q, k, v, layer, rows, num_pages, table_width), tl.program_id(1)
+    call, head = Call(q, k, v, layer, rows, num_pages, table_width, table_stride), tl.program_id(1)
     if counts != 0:
         count_call(layer.plan_ptr, rows)
     task, tile = find_tile(layer.plan_ptr, tl.program_id(0), rows, 1, PAGE)
@@ -102,7 +109,7 @@ def _fills_page(plan_ptr: tl.tensor, index: tl.tensor, tasks: tl.tensor) -> tl.t
     return (tl.load(ptr + OFFSET, mask=mask, other=0) == 0) & (count <= SHORT_STEP) & (length % PAGE + count >= PAGE)
 
 
-@triton.jit(do_not_specialize=["num_pages", "table_width"])
+@triton.jit(do_not_specialize=["num_pages", "table_width", "table_stride"])
 def write_pages(
     pages: tl.tuple,
     recent: tl.tuple,
@@ -110,12 +117,12 @@ def write_pages(
     table_ptr: tl.tensor,
     num_pages: tl.tensor,
     table_width: tl.tensor,
+    table_stride: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
     """Grid: (KV heads, layers, any number). The programs along the last axis take the filled pages in turns."""
     layer = Pointers(plan_ptr, _select(pages, tl.program_id(1)), _select(recent, tl.program_id(1)), table_ptr)
-    unread = Strided(layer.recent_ptr, 0, 0, 1)
-    call = Call(unread, unread, unread, layer, 0, num_pages, table_width)
+    call = without_inputs(layer, num_pages, table_width, table_stride)
     tasks, passed = tl.load(plan_ptr + TASKS) * tl.load(plan_ptr + APPEND), 0
     for start in range(0, tasks, SCANNED):
         index = start + tl.arange(0, SCANNED)
