@@ -43,9 +43,9 @@ def _describe(model: Architecture) -> str:
     kinds = Counter(
         (f"latent of {x.latent}" if x.latent else f"{x.kv_heads} KV heads x {x.key_dim}")
         + (f", {'chunks' if x.chunked else 'window'} of {x.window:,}" if x.window else "")
-        for x in model.layers
+        for x in model.owners
     )
-    kinds["no cache of their own"] = model.num_layers - len(model.layers)
+    kinds["no cache of their own"] = model.num_layers - len(model.owners)
     return "; ".join(f"{count} layers with {kind}" for kind, count in kinds.items() if count)
 
 

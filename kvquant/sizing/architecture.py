@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvquant.format import checks
+from kvquant.format.checks import FormatSpec
 
 
 @dataclass(frozen=True)
 class Attention:
-    """A layer that caches keys and values of its own."""
+    """An attention layer. One that reads another's keys has that layer's KV heads, widths and window."""
 
     q_heads: int
     kv_heads: int
@@ -19,9 +20,14 @@ class Attention:
     window: int | None = None
     chunked: bool = False  # the window is a fixed chunk of positions, not a sliding one
     latent: int | None = None  # latent attention caches this many numbers a token, for all heads
+    index: int = 0  # its number among all the model's layers
+    reads_from: int | None = None  # the position in `Architecture.layers` of the layer whose keys it reads
 
     @property
     def token_elements(self) -> int:
+        """The numbers that it adds to the cache for each token."""
+        if self.reads_from is not None:
+            return 0
         return self.latent or self.kv_heads * (self.key_dim + self.value_dim)
 
     @property
@@ -37,8 +43,8 @@ class Attention:
 @dataclass(frozen=True)
 class Architecture:
     name: str
-    num_layers: int  # with those that have no attention, or use another layer's keys
-    layers: tuple[Attention, ...]
+    num_layers: int  # with those that have no attention
+    layers: tuple[Attention, ...]  # every attention layer, in order
     hidden_size: int
     intermediate_size: int
     identity: dict[str, Any] = field(default_factory=dict, compare=False)  # what tells it from others of its shape
@@ -49,10 +55,15 @@ class Architecture:
         q_heads = kv_heads if q_heads is None else q_heads
         if q_heads % kv_heads:
             raise ValueError(f"q-heads must be a multiple of the {kv_heads} KV heads, got {q_heads}")
-        layers = (Attention(q_heads, kv_heads, head_dim, head_dim),) * num_layers
+        layers = tuple(Attention(q_heads, kv_heads, head_dim, head_dim, index=i) for i in range(num_layers))
         return cls(
             f"{num_layers} x {kv_heads} x {head_dim}", num_layers, layers, q_heads * head_dim, 4 * q_heads * head_dim
         )
+
+    @property
+    def owners(self) -> tuple[Attention, ...]:
+        """The layers that have keys of their own."""
+        return tuple(layer for layer in self.layers if layer.reads_from is None)
 
     def with_layers(self, **changes: Any) -> Architecture:
         return replace(self, layers=tuple(replace(layer, **changes) for layer in self.layers))
@@ -65,7 +76,7 @@ class Architecture:
 
     def formula_bytes(self, tokens: int) -> int:
         """The flat formula, as if every layer were the commonest one, with full attention and all its heads."""
-        widths = [layer.kv_heads * (layer.key_dim + layer.value_dim) for layer in self.layers]
+        widths = [layer.kv_heads * (layer.key_dim + layer.value_dim) for layer in self.owners]
         return 2 * self.num_layers * max(sorted(set(widths)), key=widths.count) * tokens
 
     def dense_bytes(self, tokens: int) -> int:
@@ -73,12 +84,45 @@ class Architecture:
         return sum(2 * layer.token_elements * min(tokens, layer.window or tokens) for layer in self.layers)
 
     def cache_arguments(self) -> dict[str, Any]:
-        """The shape of the PagedQuantCache that serves these layers."""
+        """The shape of the PagedQuantCache that serves these layers, as its keyword arguments.
+
+        Raises:
+            NotImplementedError: a layer has an `obstacle`.
+        """
         for layer in self.layers:
-            if obstacle := "chunked attention" if layer.chunked else layer.obstacle:
-                raise NotImplementedError(f"PagedQuantCache cannot serve {self.name} yet: it has {obstacle}")
-        shapes = sorted({(layer.kv_heads, layer.key_dim) for layer in self.layers})
-        if len(shapes) > 1:
-            raise NotImplementedError(f"{self.name} has layers of (KV heads, head_dim) {shapes}: make a cache for each")
-        windows = [layer.window for layer in self.layers]
-        return {"num_layers": len(windows), "num_kv_heads": shapes[0][0], "head_dim": shapes[0][1], "window": windows}
+            if layer.obstacle:
+                raise NotImplementedError(f"PagedQuantCache cannot serve {self.name} yet: it has {layer.obstacle}")
+        return {
+            "num_layers": len(self.layers),
+            "num_kv_heads": [layer.kv_heads for layer in self.layers],
+            "head_dim": [layer.key_dim for layer in self.layers],
+            "window": [None if layer.chunked else layer.window for layer in self.layers],
+            "attention_chunk": [layer.window if layer.chunked else None for layer in self.layers],
+            "reads_from": [layer.reads_from for layer in self.layers],
+        }
+
+    def formats_per_layer(self, format: FormatSpec | list[FormatSpec]) -> list[FormatSpec]:
+        """One format for each of `layers`.
+
+        Args:
+            format: one for all layers, or a list. The list has an entry for each attention layer, or only for each
+                that has keys of its own. A layer that reads another's keys then gets that layer's entry.
+
+        Raises:
+            ValueError: the list has neither length.
+        """
+        if not isinstance(format, list):
+            return [format] * len(self.layers)
+        if len(format) == len(self.layers):
+            return list(format)
+        owners = len(self.owners)
+        if len(format) != owners:
+            expected = f"each of {len(self.layers)} layers"
+            if owners < len(self.layers):
+                expected += f", or for each of the {owners} that have keys of their own"
+            raise ValueError(f"format as a list must have one entry for {expected}, got {len(format)}")
+        given = iter(format)
+        formats: list[FormatSpec] = []
+        for layer in self.layers:
+            formats.append(next(given) if layer.reads_from is None else formats[layer.reads_from])
+        return formats

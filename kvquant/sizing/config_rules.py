@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from kvquant.format import checks
@@ -18,7 +19,7 @@ KINDS = {
 }
 # Fields of mechanisms that change the cache in ways that the rules below do not cover.
 NOT_UNDERSTOOD = re.compile(
-    "is_encoder_decoder|add_cross_attention|cross_att|block_configs|index(er)?_(head_dim|topk)|compress_ra|kv_source"
+    "is_encoder_decoder|add_cross_attention|cross_att|block_configs|index(er)?_(head_dim|topk)|compress_ra"
     "|_cycles$|loop_num|_loops$|ut_steps|hybrid_layer_pattern|lsh_|mem_len|attn_layer_|full_attention_interval|hybrid_override"
 )
 SAID_BY_LAYER_TYPES = ("attn_layer_", "full_attention_interval", "hybrid_override")
@@ -89,6 +90,57 @@ def _attention(config: Any, kind: str) -> Attention:
     return Attention(q_heads, _kv_heads(config, q_heads, prefixes), key_dim, value_dim, window, kind == CHUNKED)
 
 
+def _lenders(config: Any, kinds: list[Any]) -> dict[int, int | None]:
+    """For each layer that reads another's keys, that layer's number, or None if the model has no such layer."""
+    if sources := _first(config, "kv_source_layers"):
+        return {index: source for index, source in enumerate(sources) if source != index}
+    if modes := _first(config, "kv_sharing_modes"):
+        readers = [index for index, mode in enumerate(modes) if str(mode).startswith("reuse")]
+    else:
+        readers = list(range(len(kinds) - (_first(config, "num_kv_shared_layers") or 0), len(kinds)))
+    lenders: dict[int, int | None] = {}
+    latest: dict[Any, int] = {}  # a layer reads the last one of its own kind that has keys
+    for index, kind in enumerate(kinds):
+        if index in readers:
+            lenders[index] = latest.get(kind)
+        else:
+            latest[kind] = index
+    return lenders
+
+
+def _attention_layers(
+    whole: Any, per_layer: Any, kinds: list[str | None], lenders: dict[int, int | None]
+) -> tuple[Attention, ...]:
+    layers: list[Attention] = []
+    positions: dict[int | None, int] = {}  # of the layers with keys of their own, by their number in the model
+    for index, kind in enumerate(kinds):
+        if kind is None:
+            continue
+        layer = replace(_attention(per_layer[index], kind), index=index)
+        if index not in lenders:
+            positions[index] = len(layers)
+        elif lenders[index] in positions:
+            position = positions[lenders[index]]
+            layer = replace(layers[position], q_heads=layer.q_heads, index=index, reads_from=position)
+        else:
+            raise _refuse(whole, f"its layer {index} reads keys that no earlier layer makes")
+        layers.append(layer)
+    return tuple(layers)
+
+
+def layer_links(config: Any) -> dict[int, tuple[bool, int | None]]:
+    """For each layer's number: whether its attention is chunked, and the number of the layer whose keys it reads.
+
+    `config` is a transformers text config. None is refused: one that states no layers gives an empty dict.
+    """
+    kinds: list[Any] = _first(config, "layer_types", "layers_block_type", "attention_layers")
+    if kinds is None:
+        count = _first(config, "num_hidden_layers")
+        kinds = _kinds(config, count) if isinstance(count, int) else []
+    lenders = _lenders(config, kinds)
+    return {index: (kind == CHUNKED, lenders.get(index)) for index, kind in enumerate(kinds)}
+
+
 def _identity(config: Any) -> dict[str, Any]:
     """Fields that saved sequences are compared on. A fine-tuned model has its base's."""
     names = "model_type", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"
@@ -114,10 +166,9 @@ def read_architecture(source: Any) -> Architecture:
     count = checks.whole("the config's num_hidden_layers", _size(config, "num_hidden_layers"), 1, checks.MAX_LAYERS)
     kinds = _kinds(config, count)
     per_layer = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config] * count
-    own = count - (getattr(config, "num_kv_shared_layers", 0) or 0)
     if config.model_type and not any(hasattr(layer, "num_attention_heads") for layer in per_layer[:1]):
         raise _refuse(whole, "it has no attention heads")
-    layers = tuple(_attention(per_layer[i], kind) for i, kind in enumerate(kinds[:own]) if kind)
+    layers = _attention_layers(whole, per_layer, kinds, _lenders(config, kinds))
     if not layers:
         raise _refuse(whole, "none of its layers caches keys and values")
     hidden = _size(config, "hidden_size", default=layers[0].q_heads * layers[0].key_dim)

@@ -43,19 +43,17 @@ def estimate(
     """`config` is a dict, a path, a model id or a transformers config. A list of formats has one per caching layer."""
     tokens, batch = checks.whole("tokens", tokens, 1, MAX_COUNT), checks.whole("batch", batch, 1, MAX_COUNT)
     model = read_architecture(config).per_rank(tp)
-    formats = checks.per_layer("format", format, len(model.layers), checks.parse_format)
+    formats = [checks.parse_format(spec) for spec in model.formats_per_layer(format)]
     stored = tuple(
         LayerShape(layer.kv_heads, record_layout(layer.key_dim, *pair), layer.window)
         for layer, pair in zip(model.layers, formats, strict=True)
-        if not layer.obstacle
+        if layer.reads_from is None and not layer.obstacle
     )
     rest = replace(model, layers=tuple(layer for layer in model.layers if layer.obstacle))
     outcome = "those layers are counted at 16 bits" if stored else "there are only dense figures"
     notes = [
         f"The cache cannot store {why} yet, so {outcome}." for why in sorted({str(x.obstacle) for x in rest.layers})
     ]
-    if stored and any(layer.chunked for layer in model.layers):
-        notes.append("Chunked layers are sized as sliding windows. The kernels have no chunk mask yet.")
     allocated = used = None
     if stored:
         shape = CacheShape(stored, tokens * batch, batch, tokens, element_bytes=2)

@@ -88,7 +88,7 @@ def test_what_cannot_be_stored_is_said():
     result = estimate(DEEPSEEK, 1)
     assert (result.formula_bytes, result.quantized_bytes, result.saving) == (4_997_120, None, None)
     assert "latent attention" in result.notes[0]
-    assert "head_dim of 512" in estimate(GEMMA_4, 1).notes[0]
+    assert "head_dim of 72" in estimate(LLAMA_70B | {"head_dim": 72}, 1).notes[0]
     with pytest.raises(NotImplementedError, match="deepseek_v3 yet: it has latent attention"):
         PagedQuantCache.from_config(DEEPSEEK, max_tokens=64)
 
