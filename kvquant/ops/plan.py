@@ -79,6 +79,7 @@ class Plan:
         self.tasks = 0
         self.chunks: Sequence[Chunk] = ()
         self.fills_pages = False
+        self._exact = True  # whether `tasks` and `chunks` are this step's, or a bound that later steps keep to
         self._serial = 0
 
     def empty_copy(self) -> Plan:
@@ -92,7 +93,7 @@ class Plan:
         if torch.compiler.is_compiling():
             return Schedule(self.tensor, self.workers, TASK_TOKENS, True, self.settings)  # serves any plan
         schedule = Schedule(self.tensor, self.workers, self.task_tokens, self.chunked, self.settings)
-        if self.tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        if self._exact and self.tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             return schedule
         return schedule._replace(tasks=self.tasks, chunks=self.chunks)
 
@@ -138,6 +139,7 @@ class Plan:
 
     def _describe(self, length: NDArray[np.integer], count: NDArray[np.integer]) -> None:
         """What the launches depend on. Only the chunks' lengths must be exact."""
+        self._exact = True
         self.fills_pages = self.append and bool(np.count_nonzero((length ^ (length + count)) >= PAGE))
         if self.decoding:
             self.task_tokens, self.chunked, self.tasks, self.chunks = 1, False, len(count), ()
@@ -157,6 +159,7 @@ class Plan:
             most = min(batch.max_count, SHORT_STEP)
             self.task_tokens, self.chunked = _task_tokens(most), batch.max_count > SHORT_STEP
             self.tasks, self.chunks = len(batch.slots) * -(-most // TASK_TOKENS), ()
+            self._exact = False
         else:
             self._describe(known[0], known[1])
         self.fills_pages = True

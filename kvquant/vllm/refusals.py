@@ -1,0 +1,103 @@
+"""What the back end cannot serve. Each is refused at start-up, by name and with what to do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
+
+from kvquant.format.layout import PAGE, ROLLBACK
+from kvquant.kernels.triton.devices import LEAST_ARCH
+from kvquant.ops.inputs import DTYPES
+from kvquant.sizing.architecture import Attention as Description
+
+OTHER = "use another attention back end"
+DRAFTERS = "ngram", "ngram_gpu", "suffix", "draft_model", "eagle", "eagle3", "mtp"
+MOST_DRAFTS = ROLLBACK - 2  # a draft model runs two tokens further than the drafts that may be rejected
+
+# The fields of vLLM's AttentionSelectorConfig that must be false.
+_FEATURES = {
+    "use_mla": f"latent attention (MLA): {OTHER}",
+    "use_sparse": f"sparse attention: {OTHER}",
+    "use_hisparse": f"HiSparse: {OTHER}",
+    "use_rswa": f"reference sliding windows: {OTHER}",
+    "use_non_causal": f"attention that is not causal: {OTHER}",
+    "use_mm_prefix": f"image tokens that see each other both ways: pass --language-model-only, or {OTHER}",
+    "use_per_head_quant_scales": f"a checkpoint's own scales for each KV head: {OTHER}",
+    "use_batch_invariant": "batch invariance: unset VLLM_BATCH_INVARIANT",
+    "use_kv_connector": "KV connectors, offloading included: drop --kv-transfer-config and --kv-offloading-size",
+    "use_pcp": "prefill context parallelism: use tensor or pipeline parallelism",
+    "use_dcp": "decode context parallelism: use tensor or pipeline parallelism",
+    "use_adaptive_verification": "adaptive verification of drafts: turn enable_adaptive_verification off",
+}
+
+
+def _said(reasons: list[str | None]) -> list[str]:
+    return [f"kvquant cannot serve {reason}" for reason in reasons if reason]
+
+
+def _of_shape(key_dim: int, value_dim: int) -> str | None:
+    obstacle = Description(1, 1, key_dim, value_dim).obstacle
+    return obstacle and f"{obstacle}: {OTHER}"
+
+
+def of_layer(layer: dict[str, Any]) -> list[str]:
+    """`layer` is what vLLM knows when it chooses a layer's back end."""
+    reasons: list[str | None] = [reason for field, reason in _FEATURES.items() if layer[field]]
+    if not layer["use_mla"]:
+        reasons.append(_of_shape(layer["head_size"], layer["head_size"]))
+    if layer["attn_type"] != "decoder":
+        reasons.append(f"{layer['attn_type']} attention: {OTHER}")
+    if layer["dtype"] not in DTYPES:
+        reasons.append(f"a model in {layer['dtype']}: pass --dtype bfloat16")
+    if layer["kv_cache_dtype"] not in (None, "auto", "bfloat16", "float16"):
+        reasons.append(
+            f"a KV cache dtype of {layer['kv_cache_dtype']}, as its own name gives the format: pass --kv-cache-dtype"
+            " bfloat16"
+        )
+    if (layer["block_size"] or PAGE) % PAGE:
+        reasons.append(f"blocks of {layer['block_size']} tokens: drop --block-size, or pass a multiple of {PAGE}")
+    card = layer["device_capability"]
+    if card is not None and card.to_int() < LEAST_ARCH:
+        reasons.append(f"compute capability {card.as_version_str()}, which is below 8.0: {OTHER}")
+    return _said(reasons)
+
+
+def _of_drafting(drafting: Any) -> str | None:
+    if drafting is None:
+        return None
+    if drafting.method not in DRAFTERS or drafting.parallel_drafting or drafting.use_multi_module_mtp():
+        return f"this form of {drafting.method} speculation: use one of {', '.join(DRAFTERS)}, drafting token by token"
+    if drafting.num_speculative_tokens > MOST_DRAFTS:
+        return f"{drafting.num_speculative_tokens} draft tokens: lower num_speculative_tokens to {MOST_DRAFTS}"
+    return None
+
+
+def check(config: Any, layer: Any, options: dict[str, Any]) -> None:
+    """Once the model is built. `options` are those of the layer that the kernels do not know."""
+    reasons = [_of_drafting(config.speculative_config), _of_shape(layer.head_size, layer.head_size_v)]
+    reasons += [f"attention with {name}: {OTHER}" for name, value in options.items() if value is not None]
+    if type(layer) not in (Attention, ChunkedLocalAttention):
+        reasons.append(f"layers of the class {type(layer).__name__}: {OTHER}")
+    if layer.is_draft_layer and layer.kv_sharing_target_layer_name:
+        reasons.append("a drafter that reads the main model's keys: use another drafter")
+    if config.parallel_config.use_ubatching:
+        reasons.append("dual-batch overlap: drop --enable-dbo")
+    if config.cache_config.kv_sharing_fast_prefill:
+        reasons.append("fast prefill of shared keys: drop --kv-sharing-fast-prefill")
+    if (config.cache_config.prefix_match_unit or PAGE) % PAGE:
+        reasons.append(f"prefix hits inside a page: drop --prefix-match-unit, or pass a multiple of {PAGE}")
+    if config.scheduler_config.disable_hybrid_kv_cache_manager:
+        reasons.append("a single kind of block, as its rings are a second: drop --disable-hybrid-kv-cache-manager")
+    if found := _said(reasons):
+        raise ValueError("; ".join(found))
+
+
+def check_others(config: Any, ours: type) -> None:
+    """A model may give some layers a back end of its own, which would leave them unquantized in silence."""
+    if config.attention_config.backend_per_kind:
+        return
+    for name, layer in config.compilation_config.static_forward_context.items():
+        other = isinstance(layer, Attention) and layer.attn_type == "decoder" and not isinstance(layer.impl, ours)
+        if other and not layer.is_draft_layer:
+            raise ValueError(f"kvquant cannot serve {name}, which chooses {layer.attn_backend.get_name()}: {OTHER}")
