@@ -8,6 +8,7 @@ import sys
 import typer
 
 from kvquant.cli.bench import bench
+from kvquant.cli.common import printable
 from kvquant.cli.estimate import estimate
 from kvquant.cli.quality import quality
 from kvquant.cli.tune import tune
@@ -29,5 +30,5 @@ def main() -> None:
     try:
         app()
     except (ValueError, NotImplementedError, ImportError, OSError, OutOfPagesError) as error:
-        print(f"kvquant: {' '.join(str(error).split())}", file=sys.stderr)
+        print(f"kvquant: {printable(' '.join(str(error).split()))}", file=sys.stderr)
         sys.exit(1)

@@ -17,6 +17,7 @@ from kvquant.cli.common import (
     Json,
     TextFile,
     count_option,
+    device_option,
     parse_formats,
     progress_bar,
     show_json,
@@ -127,9 +128,9 @@ def bench(
     from kvquant.kernels import backends
     from kvquant.measure.timing import device_name, hardware_name
     from kvquant.measure.workloads import Problem
-    from kvquant.ops.storage import check_fits, parse_device
+    from kvquant.ops.storage import check_fits
 
-    where = parse_device(device)
+    where = device_option(device)
     backend = backends.choose(backend, where)
     on_gpu = where.type == "cuda"
     length = count_option("--context", context or ("8k" if on_gpu else "32k"), 1, 2**24)

@@ -60,6 +60,19 @@ def parse_dtype(name: str | None) -> Any:
     return getattr(torch, short.get(plain, plain))
 
 
+def device_option(name: str | None) -> Any:
+    """A torch device that can compute here."""
+    from kvquant.ops.storage import parse_device
+
+    try:
+        device = parse_device(name)
+    except (RuntimeError, AssertionError, ImportError):  # torch's ways to say that it was built without the device
+        device = None
+    if device is None or device.type == "meta":
+        raise ValueError(f"--device must be one that this torch can compute on, such as cpu or cuda:0, got {name!r}")
+    return device
+
+
 def count_option(name: str, text: str, low: int, high: int) -> int:
     return checks.whole(name, parse_count(name, text), low, high)
 
@@ -69,17 +82,22 @@ def show_kl(result: dict[str, Any]) -> str:
     return f"{1e3 * result['kl']:.3g}{spread}"
 
 
+def printable(text: str) -> str:
+    """With control characters written out, so that a name cannot steer the terminal."""
+    return "".join(x if x.isprintable() or x == "\n" else ascii(x)[1:-1] for x in text)
+
+
 def say(text: str = "") -> None:
     """Model names and paths are text, never markup."""
-    Console(soft_wrap=True).print(Text(text))
+    Console(soft_wrap=True).print(Text(printable(text)))
 
 
 def show_table(title: str, header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for i, name in enumerate(header):
-        table.add_column(Text(name), justify="right" if i else "left", overflow="fold")
+        table.add_column(Text(printable(name)), justify="right" if i else "left", overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     say(f"\n{title}")
     console = Console()
     Console(width=console.width if console.is_terminal else 200).print(table)

@@ -16,6 +16,7 @@ from kvquant.cli.common import (
     Plot,
     TextFile,
     count_option,
+    device_option,
     parse_dtype,
     parse_formats,
     progress_bar,
@@ -109,9 +110,8 @@ def quality(
 
     from kvquant.kernels import backends
     from kvquant.measure import models
-    from kvquant.ops.storage import parse_device
 
-    where, words, precision = parse_device(device), models.read_text(text), parse_dtype(dtype)
+    where, words, precision = device_option(device), models.read_text(text), parse_dtype(dtype)
     backend = backends.choose(backend, where)
     network, tokenizer = models.load_model(model, where, precision)
     models.check_context(network, length)

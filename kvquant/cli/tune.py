@@ -12,6 +12,7 @@ from kvquant.cli.common import (
     Device,
     Formats,
     Json,
+    device_option,
     parse_dtype,
     parse_formats,
     progress_bar,
@@ -48,13 +49,11 @@ def _show(report: dict[str, Any]) -> None:
     say("\nThe first setting of each kernel is the default. Another is kept only if it is 2% faster.")
 
 
-def _shapes(architecture: Architecture, tp: int) -> list[tuple[int, int, int]]:
+def _shapes(architecture: Architecture) -> list[tuple[int, int, int]]:
     """The head_dim, KV heads and group of each kind of layer that pages can hold."""
     layers = [layer for layer in architecture.layers if not layer.obstacle]
     if not layers:
         raise NotImplementedError(f"{architecture.name} has no layer that kvquant can quantize, so nothing to tune")
-    if any(layer.q_heads % layer.kv_heads for layer in layers):
-        raise ValueError(f"--tp must leave each rank whole groups of query heads, got {tp}")
     return list(dict.fromkeys((x.key_dim, x.kv_heads, x.q_heads // x.kv_heads) for x in layers))
 
 
@@ -72,13 +71,12 @@ def tune(
     """Time the GPU kernels' launch settings on this card, and keep the fastest for later runs."""
     names = parse_formats(formats)
     architecture = Architecture.from_shape(*SYNTHETIC) if model is None else read_architecture(model)
-    shapes = _shapes(architecture.per_rank(tp), tp)
+    shapes = _shapes(architecture.per_rank(tp))
 
     from kvquant.kernels import backends
     from kvquant.kernels.settings import LayerKind
-    from kvquant.ops.storage import parse_device
 
-    where, precision = parse_device(device), parse_dtype(dtype)
+    where, precision = device_option(device), parse_dtype(dtype)
     try:
         card = backends.load(backends.choose("triton", where)).card_of(where)
     except ValueError as error:

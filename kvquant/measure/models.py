@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvquant.sizing.configs import require_transformers
+from kvquant.sizing.config_files import read_limited, require_transformers
 
 MAX_TEXT_BYTES = 64 << 20
 SPACING = 20_000  # tokens from the start of one window of text to the next
@@ -46,10 +47,9 @@ def read_text(path: Path | None) -> str:
     """A UTF-8 file, or by default Python's own language reference."""
     if path is None:
         return "\n".join(dict.fromkeys(topics.values()))
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise ValueError(f"--text must have at most {MAX_TEXT_BYTES:,} bytes, got {path.stat().st_size:,} in {path}")
+    data = read_limited(path, MAX_TEXT_BYTES, "--text")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise ValueError(f"--text must be UTF-8, but {path} is not (byte {error.start}): save it as UTF-8") from None
     if "\0" in text:

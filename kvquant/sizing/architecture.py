@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvquant.format import checks
 from kvquant.format.checks import FormatSpec
+
+
+class Extra(NamedTuple):
+    """Vectors that a layer keeps for the whole context, besides its keys and values."""
+
+    width: int
+    stride: int  # there is one vector for this many tokens
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,8 @@ class Attention:
     latent: int | None = None  # latent attention caches this many numbers a token, for all heads
     index: int = 0  # its number among all the model's layers
     reads_from: int | None = None  # the position in `Architecture.layers` of the layer whose keys it reads
+    indexer: Extra | None = None  # the keys with which sparse attention chooses its tokens
+    compressed: Extra | None = None  # keys that each stand for several tokens
 
     @property
     def token_elements(self) -> int:
@@ -30,11 +39,22 @@ class Attention:
             return 0
         return self.latent or self.kv_heads * (self.key_dim + self.value_dim)
 
+    def dense_bytes(self, tokens: int) -> int:
+        """What it keeps for one sequence, at 16 bits."""
+        extras = sum(extra.width * (tokens // extra.stride) for extra in (self.indexer, self.compressed) if extra)
+        return 2 * (self.token_elements * min(tokens, self.window or tokens) + extras)
+
+    def splits_over(self, tp: int) -> bool:
+        """Ranks get equal shares of the query heads. KV heads are shared out equally too, or copied equally."""
+        return self.q_heads % tp == 0 and (self.kv_heads % tp == 0 or tp % self.kv_heads == 0)
+
     @property
     def obstacle(self) -> str | None:
         """Why the cache cannot store this layer."""
         if self.latent:
             return "latent attention"
+        if self.indexer:
+            return "sparse attention with an indexer"
         if self.key_dim != self.value_dim:
             return f"keys of {self.key_dim} channels with values of {self.value_dim}"
         return None if checks.storable_head_dim(self.key_dim) else f"a head_dim of {self.key_dim}"
@@ -42,12 +62,17 @@ class Attention:
 
 @dataclass(frozen=True)
 class Architecture:
+    """A model's layers, and the few other sizes that its memory depends on."""
+
     name: str
     num_layers: int  # with those that have no attention
     layers: tuple[Attention, ...]  # every attention layer, in order
     hidden_size: int
     intermediate_size: int
     identity: dict[str, Any] = field(default_factory=dict, compare=False)  # what tells it from others of its shape
+    state_bytes: int = 0  # one sequence's state in all recurrent layers, whatever its length
+    max_context: int | None = None  # the positions that the model is made for
+    notes: tuple[str, ...] = field(default=(), compare=False)  # what was assumed in reading the config
 
     @classmethod
     def from_shape(cls, num_layers: int, kv_heads: int, head_dim: int, q_heads: int | None = None) -> Architecture:
@@ -68,11 +93,28 @@ class Architecture:
     def with_layers(self, **changes: Any) -> Architecture:
         return replace(self, layers=tuple(replace(layer, **changes) for layer in self.layers))
 
+    def rank_counts(self) -> list[int]:
+        """The numbers of tensor-parallel ranks that every layer's heads can be split over."""
+        most = min(checks.MAX_HEADS, *(layer.q_heads for layer in self.layers))
+        return [tp for tp in range(1, most + 1) if all(layer.splits_over(tp) for layer in self.layers)]
+
     def per_rank(self, tp: int) -> Architecture:
-        """The fullest of `tp` ranks. KV heads divide down to one each, and a latent cache is replicated."""
+        """One of `tp` ranks. KV heads divide down to one each. A latent cache and an indexer's keys are copied.
+
+        Raises:
+            ValueError: `tp` is not among `rank_counts()`.
+        """
         tp = checks.whole("tp", tp, 1, checks.MAX_HEADS)
-        layers = (replace(x, q_heads=-(-x.q_heads // tp), kv_heads=-(-x.kv_heads // tp)) for x in self.layers)
-        return replace(self, layers=tuple(layers)) if tp > 1 else self
+        if tp == 1:
+            return self
+        for layer in self.layers:
+            if not layer.splits_over(tp):
+                raise ValueError(
+                    f"tp must split {layer.q_heads} query heads and {layer.kv_heads} KV heads evenly, so it must be"
+                    f" one of {', '.join(map(str, self.rank_counts()))}, got {tp}"
+                )
+        layers = tuple(replace(x, q_heads=x.q_heads // tp, kv_heads=max(1, x.kv_heads // tp)) for x in self.layers)
+        return replace(self, layers=layers, state_bytes=-(-self.state_bytes // tp))
 
     def formula_bytes(self, tokens: int) -> int:
         """The flat formula, as if every layer were the commonest one, with full attention and all its heads."""
@@ -80,8 +122,8 @@ class Architecture:
         return 2 * self.num_layers * max(sorted(set(widths)), key=widths.count) * tokens
 
     def dense_bytes(self, tokens: int) -> int:
-        """What one sequence really needs at 16 bits."""
-        return sum(2 * layer.token_elements * min(tokens, layer.window or tokens) for layer in self.layers)
+        """What one sequence really needs at 16 bits, recurrent state aside."""
+        return sum(layer.dense_bytes(tokens) for layer in self.layers)
 
     def cache_arguments(self) -> dict[str, Any]:
         """The shape of the PagedQuantCache that serves these layers, as its keyword arguments.

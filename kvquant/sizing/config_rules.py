@@ -7,177 +7,149 @@ from dataclasses import replace
 from typing import Any
 
 from kvquant.format import checks
+from kvquant.sizing import fields
 from kvquant.sizing.architecture import Architecture, Attention
-from kvquant.sizing.configs import load_config
+from kvquant.sizing.attention_rules import attention_of
+from kvquant.sizing.configs import open_model
+from kvquant.sizing.fields import PlainConfig, field, first, not_understood, size
+from kvquant.sizing.layer_kinds import CHUNKED, TYPE_LISTS, Kind, layer_kinds, lenders, stated_kinds
+from kvquant.sizing.recurrent import recurrent_shape, state_bytes
 
-FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
-KINDS = {
-    **dict.fromkeys([FULL, "attention", "global", "hybrid"], FULL),
-    **dict.fromkeys([SLIDING, "local", "hybrid_sliding"], SLIDING),
-    CHUNKED: CHUNKED,
-    **dict.fromkeys(["linear_attention", "mamba", "recurrent", "conv", "moe", "mlp"]),  # nothing grows with the context
-}
-# Fields of mechanisms that change the cache in ways that the rules below do not cover.
-NOT_UNDERSTOOD = re.compile(
-    "is_encoder_decoder|add_cross_attention|cross_att|block_configs|index(er)?_(head_dim|topk)|compress_ra"
-    "|_cycles$|loop_num|_loops$|ut_steps|hybrid_layer_pattern|lsh_|mem_len|attn_layer_|full_attention_interval|hybrid_override"
+# Fields of mechanisms that change the cache in ways that the rules do not cover.
+NOT_UNDERSTOOD = re.compile("cross_att|_cycles$|loop_num|_loops$|ut_steps|lsh_|mem_len|^use_cla$|kv_reuse")
+# Fields that betray layers of several kinds. Without a class, only the config can say which layer is which.
+MIXED_LAYERS = re.compile(
+    "mamba|^ssm_|rwkv|lstm|linear_(attn|conv|key|num)|hybrid|^layer_group_size|interleaved_sliding|sliding_window_layers"
+    "|^swa_|full_att|global_attn_(idx|layers)|local_attention|compress_ra|block_types|mixer_types"
 )
-SAID_BY_LAYER_TYPES = ("attn_layer_", "full_attention_interval", "hybrid_override")
 
 
-def _first(config: Any, *names: str) -> Any:
-    return next((value for name in names if (value := getattr(config, name, None))), None)
+def _layer_count(config: Any) -> int:
+    return size(config, *fields.LAYERS, high=checks.MAX_LAYERS)
 
 
-def _size(config: Any, *names: str, default: int | None = None) -> int:
-    for name in names:
-        if (value := getattr(config, name, None)) is not None:
-            return checks.whole(f"the config's {name}", value, 1, 2**31)
-    if default is None:
-        raise ValueError(f"the config lacks the field {names[0]}")
-    return default
+def _check_understood(whole: Any, config: Any) -> None:
+    guessing = isinstance(config, PlainConfig) and stated_kinds(config, _layer_count(config)) is None
+    for name, value in config.to_dict().items():
+        if value and NOT_UNDERSTOOD.search(name):
+            raise not_understood(whole, f"it has the field {name}")
+        if value and guessing and MIXED_LAYERS.search(name):
+            raise not_understood(whole, f"it has the field {name}, but does not say which layers that applies to")
 
 
-def _refuse(config: Any, reason: str) -> NotImplementedError:
-    return NotImplementedError(
-        f"the architecture {config.model_type or 'of this config'!r} is not understood: {reason}"
-    )
-
-
-def _kinds(config: Any, count: int) -> list[str | None]:
-    names = _first(config, "layer_types", "layers_block_type", "attention_layers")
-    if names is not None:
-        if unknown := [name for name in names if name not in KINDS]:
-            raise _refuse(config, f"it has layers of the type {unknown[0]!r}")
-        if len(names) != count:
-            raise ValueError(f"the config must have a type for each of its {count} layers, got {len(names)}")
-        windowed = SLIDING if _first(config, "attention_window_size") else FULL  # some name only their one window
-        return [windowed if name == "attention" else KINDS[name] for name in names]
-    if _first(config, "sliding_window") and getattr(config, "use_sliding_window", True):
-        return [SLIDING] * count
-    return [CHUNKED if _first(config, "attention_chunk_size") else FULL] * count
-
-
-def _kv_heads(config: Any, q_heads: int, prefixes: tuple[str, ...]) -> int:
-    if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False):
-        return 1
-    nested = _first(getattr(config, "attn_config", None), "kv_n_heads")
-    return _size(config, *(f"{p}num_key_value_heads" for p in prefixes), "num_kv_heads", default=nested or q_heads)
-
-
-def _attention(config: Any, kind: str) -> Attention:
-    prefixes = ("swa_", "") if kind == SLIDING else ("",)
-    q_heads = _size(config, *(f"{p}num_attention_heads" for p in reversed(prefixes)))
-    window = None
-    if kind != FULL:
-        window = _size(
-            config,
-            *(
-                ["attention_chunk_size"]
-                if kind == CHUNKED
-                else ["sliding_window", "window_size", "attention_window_size"]
-            ),
-        )
-    if rank := _first(config, "kv_lora_rank"):
-        rope = getattr(config, "qk_rope_head_dim", 0)
-        key_dim, value_dim = _size(config, "qk_nope_head_dim") + rope, _size(config, "v_head_dim")
-        return Attention(q_heads, q_heads, key_dim, value_dim, window, kind == CHUNKED, rank + rope)
-    names = *(f"{p}head_dim" for p in prefixes), "attention_head_dim", "kv_channels", "dim_head"
-    key_dim = _size(config, *names, default=0) or _size(config, "hidden_size") // q_heads
-    value_dim = _size(config, *(f"{p}v_head_dim" for p in prefixes), default=key_dim)
-    if kind == SLIDING and value_dim != key_dim and not hasattr(config, "swa_num_key_value_heads"):
-        raise _refuse(config, "its sliding layers have a shape of their own, which the config does not state")
-    return Attention(q_heads, _kv_heads(config, q_heads, prefixes), key_dim, value_dim, window, kind == CHUNKED)
-
-
-def _lenders(config: Any, kinds: list[Any]) -> dict[int, int | None]:
-    """For each layer that reads another's keys, that layer's number, or None if the model has no such layer."""
-    if sources := _first(config, "kv_source_layers"):
-        return {index: source for index, source in enumerate(sources) if source != index}
-    if modes := _first(config, "kv_sharing_modes"):
-        readers = [index for index, mode in enumerate(modes) if str(mode).startswith("reuse")]
-    else:
-        readers = list(range(len(kinds) - (_first(config, "num_kv_shared_layers") or 0), len(kinds)))
-    lenders: dict[int, int | None] = {}
-    latest: dict[Any, int] = {}  # a layer reads the last one of its own kind that has keys
-    for index, kind in enumerate(kinds):
-        if index in readers:
-            lenders[index] = latest.get(kind)
-        else:
-            latest[kind] = index
-    return lenders
-
-
-def _attention_layers(
-    whole: Any, per_layer: Any, kinds: list[str | None], lenders: dict[int, int | None]
-) -> tuple[Attention, ...]:
+def _attention_layers(config: Any, per_layer: list[Any], kinds: list[Kind]) -> tuple[Attention, ...]:
+    lender_of = lenders(config, kinds)
     layers: list[Attention] = []
     positions: dict[int | None, int] = {}  # of the layers with keys of their own, by their number in the model
     for index, kind in enumerate(kinds):
-        if kind is None:
+        if kind.reach is None:
             continue
-        layer = replace(_attention(per_layer[index], kind), index=index)
-        if index not in lenders:
+        layer = attention_of(per_layer[index], kind, index)
+        if index not in lender_of:
             positions[index] = len(layers)
-        elif lenders[index] in positions:
-            position = positions[lenders[index]]
-            layer = replace(layers[position], q_heads=layer.q_heads, index=index, reads_from=position)
+        elif lender_of[index] in positions:
+            position = positions[lender_of[index]]
+            lender = layers[position]
+            layer = replace(lender, q_heads=layer.q_heads, index=index, indexer=layer.indexer, reads_from=position)
         else:
-            raise _refuse(whole, f"its layer {index} reads keys that no earlier layer makes")
+            raise not_understood(config, f"its layer {index} reads keys that no earlier layer makes")
         layers.append(layer)
     return tuple(layers)
 
 
-def layer_links(config: Any) -> dict[int, tuple[bool, int | None]]:
-    """For each layer's number: whether its attention is chunked, and the number of the layer whose keys it reads.
+def _state(per_layer: list[Any], kinds: list[Kind]) -> tuple[int, tuple[str, ...]]:
+    """One sequence's recurrent state in bytes, and a note if some is left out."""
+    total = unknown = 0
+    for layer, kind in zip(per_layer, kinds, strict=True):
+        if not kind.recurrent:
+            continue
+        if shape := recurrent_shape(layer, beside_attention=kind.reach is not None):
+            total += state_bytes(layer, shape)
+        else:
+            unknown += 1
+    note = f"The recurrent state of {unknown} layers is not counted, since the config does not give its size."
+    return total, (note,) if unknown else ()
 
-    `config` is a transformers text config. None is refused: one that states no layers gives an empty dict.
-    """
-    kinds: list[Any] = _first(config, "layer_types", "layers_block_type", "attention_layers")
-    if kinds is None:
-        count = _first(config, "num_hidden_layers")
-        kinds = _kinds(config, count) if isinstance(count, int) else []
-    lenders = _lenders(config, kinds)
-    return {index: (kind == CHUNKED, lenders.get(index)) for index, kind in enumerate(kinds)}
+
+def _context(config: Any) -> int | None:
+    """The positions that the model is made for. YaRN stretches them, whether or not the main field follows."""
+    stated = first(config, *fields.CONTEXT)
+    if not isinstance(stated, int) or stated < 1:
+        return None
+    rope = first(config, "rope_parameters", "rope_scaling")
+    factor, original = field(rope, "factor"), field(rope, "original_max_position_embeddings")
+    if first(rope, "rope_type", "type") == "yarn" and isinstance(factor, int | float) and isinstance(original, int):
+        return int(max(stated, min(factor * original, fields.MAX_SIZE)))
+    return stated
 
 
 def _identity(config: Any) -> dict[str, Any]:
     """Fields that saved sequences are compared on. A fine-tuned model has its base's."""
     names = "model_type", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"
-    fields = config.to_dict()
-    found = {name: fields.get(name) for name in names}
-    found["rope_theta"] = (fields.get("rope_parameters") or fields).get("rope_theta")
+    stated = config.to_dict()
+    found = {name: stated.get(name) for name in names}
+    found["rope_theta"] = field(stated.get("rope_parameters") or stated, "rope_theta")
     return {name: value for name, value in found.items() if value and isinstance(value, str | int | float)}
 
 
+def layers_of(config: Any) -> tuple[list[Any], list[Kind]]:
+    """For each layer of a text config: the config as that layer sees it, and its kind."""
+    per_layer = fields.layer_configs(config, _layer_count(config))
+    return per_layer, layer_kinds(config, per_layer)
+
+
 def read_architecture(source: Any) -> Architecture:
-    """`source` is an Architecture, or anything that `load_config` takes."""
+    """What a model must cache.
+
+    Args:
+        source: an Architecture, or anything that `configs.open_model` takes.
+
+    Raises:
+        ValueError: a field is missing or out of range.
+        NotImplementedError: the model caches in a way that the rules do not cover.
+    """
     if isinstance(source, Architecture):
         return source
-    whole = load_config(source)
-    if getattr(whole, "is_encoder_decoder", False):
-        raise _refuse(whole, "it is an encoder-decoder")
+    model = open_model(source)
+    whole = model.config
+    if field(whole, "is_encoder_decoder"):
+        raise not_understood(whole, "it is an encoder-decoder")
     config = whole.get_text_config(decoder=True)
-    typed = _first(config, "layer_types", "layers_block_type") is not None
-    for name, value in config.to_dict().items():
-        if value and NOT_UNDERSTOOD.search(name) and not (typed and name.startswith(SAID_BY_LAYER_TYPES)):
-            raise _refuse(whole, f"it has the field {name}")
-
-    count = checks.whole("the config's num_hidden_layers", _size(config, "num_hidden_layers"), 1, checks.MAX_LAYERS)
-    kinds = _kinds(config, count)
-    per_layer = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config] * count
-    if config.model_type and not any(hasattr(layer, "num_attention_heads") for layer in per_layer[:1]):
-        raise _refuse(whole, "it has no attention heads")
-    layers = _attention_layers(whole, per_layer, kinds, _lenders(config, kinds))
+    _check_understood(whole, config)
+    per_layer, kinds = layers_of(config)
+    # A recurrent model's class may count its own heads under one of the other names.
+    names = fields.Q_HEADS if isinstance(config, PlainConfig) else fields.Q_HEADS[:1]
+    if config.model_type and not any(hasattr(per_layer[0], name) for name in names):
+        raise not_understood(whole, "it has no attention heads")
+    layers = _attention_layers(config, per_layer, kinds)
     if not layers:
-        raise _refuse(whole, "none of its layers caches keys and values")
-    hidden = _size(config, "hidden_size", default=layers[0].q_heads * layers[0].key_dim)
-    intermediate = getattr(per_layer[0], "intermediate_size", None)
+        raise not_understood(whole, "none of its layers caches keys and values")
+    hidden = size(per_layer[0], *fields.HIDDEN, default=layers[0].q_heads * layers[0].key_dim)
+    intermediate = first(per_layer[0], *fields.INTERMEDIATE)
+    state, notes = _state(per_layer, kinds)
     return Architecture(
-        whole.model_type or "this config",
-        count,
+        str(whole.model_type or "this config"),
+        len(kinds),
         layers,
         hidden,
         intermediate if isinstance(intermediate, int) else 4 * hidden,
         _identity(config),
+        state_bytes=state,
+        max_context=_context(per_layer[0]),
+        notes=model.notes + notes,
     )
+
+
+def layer_links(config: Any) -> dict[int, tuple[bool, int | None]]:
+    """For each layer's number: whether its attention is chunked, and the number of the layer whose keys it reads.
+
+    `config` is a transformers text config. It is never refused: layers of unknown types are neither chunked nor
+    readers, and a config that states no layers gives an empty dict.
+    """
+    reaches = first(config, *TYPE_LISTS)
+    try:
+        reaches = reaches or [kind.reach for kind in layers_of(config)[1]]
+        lender_of = lenders(config, reaches)
+    except (ValueError, NotImplementedError):
+        lender_of = {}
+    return {index: (reach == CHUNKED, lender_of.get(index)) for index, reach in enumerate(reaches or ())}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,28 +12,7 @@ from kvquant.sizing.architecture import Architecture
 from kvquant.sizing.estimation import MAX_COUNT, estimate
 
 DENSE = "16-bit"
-GPU_MEBIBYTES = {  # the totals that nvidia-smi reports
-    "a10g-24gb": 23_028,
-    "l4-24gb": 23_034,
-    "rtx4090-24gb": 24_564,
-    "a100-40gb": 40_960,
-    "l40s-48gb": 46_068,
-    "a100-80gb": 81_920,
-    "h100-80gb": 81_559,
-    "h200-141gb": 143_771,
-}
 GQA_HEADS = 8  # for comparing a model that has no groups of its own
-
-
-def parse_gpu(name: str) -> int:
-    """A card's bytes, from its name or from a size such as 48GiB."""
-    key = name.strip().lower()
-    if size := re.fullmatch(r"([1-9]\d{0,5}(?:\.\d+)?) ?(gi?b)", key):
-        return int(float(size[1]) * (2**30 if size[2] == "gib" else 10**9))
-    matches = [card for card in GPU_MEBIBYTES if key in (card, card.split("-")[0])]
-    if len(matches) != 1:
-        raise ValueError(f"--gpu must be one of {', '.join(GPU_MEBIBYTES)} or a size such as 48GiB, got {name!r}")
-    return GPU_MEBIBYTES[matches[0]] << 20
 
 
 def _largest(fits: Callable[[int], bool]) -> int | None:
@@ -62,6 +40,11 @@ class Deployment:
         return (self.weight_bytes or 0) // self.tp
 
     @property
+    def state_bytes(self) -> int:
+        """The whole batch's recurrent state."""
+        return self.batch * self.model.per_rank(self.tp).state_bytes
+
+    @property
     def storable(self) -> list[str]:
         return [DENSE, *(self.formats if any(not layer.obstacle for layer in self.model.layers) else ())]
 
@@ -74,17 +57,18 @@ class Deployment:
         formula = estimate(self.model, context, self.batch, tp=self.tp).formula_bytes
         return {"formula": formula} | {name: self.cache_bytes(name, context=context) for name in self.storable}
 
+    def total_bytes(self, format: str) -> int:
+        return self.weights + self.state_bytes + self.cache_bytes(format)
+
     def fits(self, format: str, **changes: Any) -> bool:
-        this = replace(self, **changes)
-        return this.weights + this.cache_bytes(format) <= (self.usable_bytes or 0)
+        return replace(self, **changes).total_bytes(format) <= (self.usable_bytes or 0)
 
     def cards_needed(self, format: str) -> int | None:
-        """The fewest tensor-parallel ranks that hold it, among those that divide the query heads."""
-        heads = min(layer.q_heads for layer in self.model.layers)
-        return next((tp for tp in range(1, heads + 1) if heads % tp == 0 and self.fits(format, tp=tp)), None)
+        """The fewest tensor-parallel ranks that hold it, among those that the heads can be split over."""
+        return next((tp for tp in self.model.rank_counts() if self.fits(format, tp=tp)), None)
 
     def fit(self, format: str) -> dict[str, Any]:
-        result: dict[str, Any] = {"total_bytes": self.weights + self.cache_bytes(format)}
+        result: dict[str, Any] = {"total_bytes": self.total_bytes(format)}
         if self.weight_bytes is not None:
             below = _largest(lambda n: self.cache_bytes(format, context=n) <= self.weights)
             result["passes_weights_at"] = None if below is None else below + 1
@@ -106,17 +90,20 @@ class Deployment:
         first = self.model.layers[0]
         groups = first.kv_heads if 1 < first.kv_heads < first.q_heads else min(GQA_HEADS, first.q_heads)
 
+        # The variants start from one rank, since their made-up heads need not split evenly.
+        ranked = self.model.per_rank(self.tp)
+
         def variant(kv_heads: int) -> Architecture:
-            return self.model.with_layers(kv_heads=kv_heads, latent=None)
+            return ranked.with_layers(kv_heads=-(-kv_heads // self.tp), latent=None)
 
         windowed = tuple(replace(x, window=min(window, x.window or window)) for x in self.model.layers)
         changes: dict[str, dict[str, Any]] = {
             "as it is, reserved at the full context": {},
             f"paged, at an average of {average:,} tokens": {"context": average},
             f"sliding window of {window:,}": {"model": replace(self.model, layers=windowed)},
-            f"MHA, {first.q_heads} KV heads": {"model": variant(first.q_heads)},
-            f"GQA, {groups} KV heads": {"model": variant(groups)},
-            "MQA, 1 KV head": {"model": variant(1)},
+            f"MHA, {first.q_heads} KV heads": {"model": variant(first.q_heads), "tp": 1},
+            f"GQA, {groups} KV heads": {"model": variant(groups), "tp": 1},
+            "MQA, 1 KV head": {"model": variant(1), "tp": 1},
         }
         return {
             label: {name: self.cache_bytes(name, **change) for name in self.storable}

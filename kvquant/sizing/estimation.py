@@ -30,6 +30,7 @@ class Estimate:
     quantized_bytes: int | None
     used_bytes: int | None
     notes: tuple[str, ...]
+    state_bytes: int = 0  # recurrent state, which no format changes and no other figure includes
 
     @property
     def saving(self) -> float | None:
@@ -40,7 +41,19 @@ class Estimate:
 def estimate(
     config: Any, tokens: int, batch: int = 1, format: FormatSpec | list[FormatSpec] = "int8", tp: int = 1
 ) -> Estimate:
-    """`config` is a dict, a path, a model id or a transformers config. A list of formats has one per caching layer."""
+    """The bytes that one GPU needs to cache `batch` sequences of `tokens` tokens. Nothing is allocated.
+
+    Args:
+        config: a model id, a folder, a config file, a GGUF file, a dict of fields or a transformers config.
+        tokens: the length of each sequence.
+        batch: the number of sequences.
+        format: one for all layers, or a list with one for each attention layer or each that has keys of its own.
+        tp: the number of tensor-parallel ranks.
+
+    Raises:
+        ValueError: the config is invalid, a number is out of range, or the heads do not split over `tp` ranks.
+        NotImplementedError: the model caches in a way that is not understood.
+    """
     tokens, batch = checks.whole("tokens", tokens, 1, MAX_COUNT), checks.whole("batch", batch, 1, MAX_COUNT)
     model = read_architecture(config).per_rank(tp)
     formats = [checks.parse_format(spec) for spec in model.formats_per_layer(format)]
@@ -54,6 +67,8 @@ def estimate(
     notes = [
         f"The cache cannot store {why} yet, so {outcome}." for why in sorted({str(x.obstacle) for x in rest.layers})
     ]
+    if model.max_context and tokens > model.max_context:
+        notes.append(f"A context of {tokens:,} is beyond the {model.max_context:,} tokens that the model is made for.")
     allocated = used = None
     if stored:
         shape = CacheShape(stored, tokens * batch, batch, tokens, element_bytes=2)
@@ -66,5 +81,6 @@ def estimate(
         batch * model.dense_bytes(tokens),
         allocated,
         used,
-        tuple(notes),
+        (*notes, *model.notes),
+        batch * model.state_bytes,
     )

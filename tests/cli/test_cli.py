@@ -108,7 +108,7 @@ def test_the_help_explains_k_and_m(run):
         (("quality", MODEL, "--bits", "nan"), "--bits must be above 4 and at most 16, got nan"),
         (("quality", MODEL, "--format", '["int4",'), "put the list in quotes"),
         (("quality", MODEL, "--format", '["int4", "int2"]'), "format must be one of"),
-        (("tune", "--tp", "5"), "--tp must leave each rank whole groups"),
+        (("tune", "--tp", "5"), "so it must be one of 1, 2, 4, 8, 16, 32, got 5"),
     ],
 )
 def test_bad_input_gets_one_line(run, arguments, message):

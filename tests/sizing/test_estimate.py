@@ -13,8 +13,8 @@ from kvquant import PagedQuantCache, estimate
 from kvquant.format.units import parse_count
 from kvquant.sizing.architecture import Architecture, Attention
 from kvquant.sizing.config_rules import read_architecture
-from kvquant.sizing.configs import count_parameters, load_config
-from kvquant.sizing.deployment import DENSE, Deployment, parse_gpu
+from kvquant.sizing.deployment import DENSE, Deployment
+from kvquant.sizing.gpus import parse_gpu
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_what_cannot_be_stored_is_said():
         PagedQuantCache.from_config(DEEPSEEK, max_tokens=64)
 
 
-@pytest.mark.parametrize("kind", ["made_up", "mamba", "t5", "mllama", "deepseek_v32"])
+@pytest.mark.parametrize("kind", ["made_up", "mamba", "t5", "mllama", "xlstm"])
 def test_what_is_not_understood_is_refused_by_name(kind):
     with pytest.raises(NotImplementedError, match=f"'{kind}' is not understood"):
         estimate({"model_type": kind} if kind == "made_up" else AutoConfig.for_model(kind), 1)
@@ -108,7 +108,7 @@ layer_choices = st.lists(
 @settings(max_examples=150)
 @given(layer_choices, st.integers(1, 4), st.integers(2, 16), st.integers(1, 3000), st.integers(1, 5), st.integers(1, 4))
 def test_the_prediction_is_the_real_caches_report(layers, heads, blocks, tokens, batch, tp):
-    described = tuple(Attention(heads, heads, 16 * blocks, 16 * blocks, window) for window, _ in layers)
+    described = tuple(Attention(heads * tp, heads * tp, 16 * blocks, 16 * blocks, window) for window, _ in layers)
     model, specs = Architecture("random", len(layers), described, 1, 1), [spec for _, spec in layers]
     cache = PagedQuantCache.from_config(
         model, specs, tp=tp, max_tokens=tokens * batch, max_seqs=batch, max_context=tokens, device="cpu"
@@ -160,11 +160,6 @@ def test_counts_as_people_type_them():
     for text in "-5", "0", "32.768", "3,27", "1.0001k", "k", "1e3", "":
         with pytest.raises(ValueError, match="n must be a positive whole number"):
             parse_count("n", text)
-
-
-def test_weights_are_counted_without_loading_them():
-    llama_3_8b = config("llama", 32, 32, 8, 4096, intermediate_size=14_336, vocab_size=128_256)
-    assert count_parameters(load_config(llama_3_8b)) == 8_030_261_248
 
 
 @pytest.mark.parametrize("name", [DENSE, "int4"])
