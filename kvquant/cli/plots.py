@@ -69,7 +69,7 @@ def memory_figure(report: dict[str, Any]) -> Any:
     highest = max(max(totals) for totals in lines)
     if usable:  # what lies far above both the card and the context that was asked for would flatten the rest
         asked = (fixed + report["dense_bytes"]) / 2**30
-        highest = max(usable / 2**30, min(highest, max(2 * usable / 2**30, asked)))
+        highest = max(usable / 2**30, min(highest, max(2 * max(usable, fixed) / 2**30, asked)))
     axes.set_ylim(0, 1.08 * highest)
     axes.legend()
     return figure

@@ -41,8 +41,11 @@ class Attention:
 
     def dense_bytes(self, tokens: int) -> int:
         """What it keeps for one sequence, at 16 bits."""
-        extras = sum(extra.width * (tokens // extra.stride) for extra in (self.indexer, self.compressed) if extra)
-        return 2 * (self.token_elements * min(tokens, self.window or tokens) + extras)
+        elements = self.token_elements * min(tokens, self.window or tokens)
+        for extra in self.indexer, self.compressed:
+            if extra:
+                elements += extra.width * (tokens // extra.stride)
+        return 2 * elements
 
     def splits_over(self, tp: int) -> bool:
         """Ranks get equal shares of the query heads. KV heads are shared out equally too, or copied equally."""

@@ -81,7 +81,8 @@ def attention_of(config: Any, kind: Kind, index: int) -> Attention:
 
     latent = None
     if first(config, "kv_lora_rank"):
-        rope = optional(config, *_names(kind, "qk_rope_head_dim"))
+        rotates = _entry(config, "no_rope_layers", index) != 0  # despite the name, 0 marks a layer without RoPE
+        rope = optional(config, *_names(kind, "qk_rope_head_dim")) if rotates else 0
         key_dim = optional(config, *_names(kind, "qk_nope_head_dim")) + rope
         value_dim = _size(config, kind, "v_head_dim", default=size(config, *HIDDEN, default=1) // q_heads)
         kv_heads, latent = q_heads, _size(config, kind, "kv_lora_rank") + rope

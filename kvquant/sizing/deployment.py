@@ -6,6 +6,7 @@ import itertools
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from kvquant.sizing.architecture import Architecture
@@ -13,6 +14,12 @@ from kvquant.sizing.estimation import MAX_COUNT, estimate
 
 DENSE = "16-bit"
 GQA_HEADS = 8  # for comparing a model that has no groups of its own
+
+
+@lru_cache(maxsize=16)
+def _one_rank(model: Architecture, tp: int) -> Architecture:
+    """The searches below size one rank hundreds of times, and splitting the layers is most of that work."""
+    return model.per_rank(tp)
 
 
 def _largest(fits: Callable[[int], bool]) -> int | None:
@@ -42,7 +49,7 @@ class Deployment:
     @property
     def state_bytes(self) -> int:
         """The whole batch's recurrent state."""
-        return self.batch * self.model.per_rank(self.tp).state_bytes
+        return self.batch * _one_rank(self.model, self.tp).state_bytes
 
     @property
     def storable(self) -> list[str]:
@@ -50,8 +57,11 @@ class Deployment:
 
     def cache_bytes(self, format: str, **changes: Any) -> int:
         this = replace(self, **changes)
-        result = estimate(this.model, this.context, this.batch, "int8" if format == DENSE else format, this.tp)
-        return result.dense_bytes if format == DENSE or result.quantized_bytes is None else result.quantized_bytes
+        rank = _one_rank(this.model, this.tp)
+        if format == DENSE:
+            return this.batch * rank.dense_bytes(this.context)
+        result = estimate(rank, this.context, this.batch, format)
+        return result.dense_bytes if result.quantized_bytes is None else result.quantized_bytes
 
     def sizes(self, context: int) -> dict[str, int]:
         formula = estimate(self.model, context, self.batch, tp=self.tp).formula_bytes
@@ -81,7 +91,7 @@ class Deployment:
 
     def prefill_peak(self) -> dict[str, int]:
         """A rough count of one layer's 16-bit activations, if the whole batch is prefilled at once."""
-        tokens, heads = self.batch * self.context, max(x.q_heads for x in self.model.per_rank(self.tp).layers)
+        tokens, heads = self.batch * self.context, max(x.q_heads for x in _one_rank(self.model, self.tp).layers)
         fused = 2 * tokens * (4 * self.model.hidden_size + 3 * self.model.intermediate_size // self.tp)
         return {"fused": fused, "materialized": fused + 2 * tokens * heads * self.context}
 
@@ -91,7 +101,7 @@ class Deployment:
         groups = first.kv_heads if 1 < first.kv_heads < first.q_heads else min(GQA_HEADS, first.q_heads)
 
         # The variants start from one rank, since their made-up heads need not split evenly.
-        ranked = self.model.per_rank(self.tp)
+        ranked = _one_rank(self.model, self.tp)
 
         def variant(kv_heads: int) -> Architecture:
             return ranked.with_layers(kv_heads=-(-kv_heads // self.tp), latent=None)

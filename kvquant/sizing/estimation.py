@@ -56,7 +56,8 @@ def estimate(
     """
     tokens, batch = checks.whole("tokens", tokens, 1, MAX_COUNT), checks.whole("batch", batch, 1, MAX_COUNT)
     model = read_architecture(config).per_rank(tp)
-    formats = [checks.parse_format(spec) for spec in model.formats_per_layer(format)]
+    specs = model.formats_per_layer(format) if isinstance(format, list) else format  # one spec is parsed only once
+    formats = checks.per_layer("format", specs, len(model.layers), checks.parse_format)
     stored = tuple(
         LayerShape(layer.kv_heads, record_layout(layer.key_dim, *pair), layer.window)
         for layer, pair in zip(model.layers, formats, strict=True)

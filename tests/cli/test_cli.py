@@ -1,6 +1,7 @@
 """The commands."""
 
 import json
+import os
 import re
 import sys
 from unittest import mock
@@ -10,9 +11,10 @@ from harness import DEVICE, MODEL, run_python
 from model_configs import DEEPSEEK, LLAMA_70B
 
 from kvquant import dense_bytes
+from kvquant.cli import plots
 from kvquant.cli.app import main
 from kvquant.kernels import backends
-from kvquant.measure import workloads
+from kvquant.measure import models, workloads
 
 SHAPE = "--layers", 80, "--kv-heads", 8, "--head-dim", 128
 
@@ -49,6 +51,7 @@ def test_estimate_from_a_shape_imports_nothing_heavy():
 import sys
 sys.modules.update(dict.fromkeys(["torch", "numba", "numpy", "transformers"]))
 sys.argv = {["kvquant", "estimate", *map(str, SHAPE), "--context", "4k", "--batch", "8"]}
+from kvquant.cli import plots
 from kvquant.cli.app import main
 main()
 """
@@ -84,6 +87,48 @@ def test_estimate_says_what_it_cannot_store(run, tmp_path):
     assert "int4" not in out
 
 
+def test_the_json_keeps_its_keys(run):
+    report = json.loads(run("estimate", *SHAPE, "--params", "70B", "--gpu", "b200", "--tp", 16, "--json"))
+    assert set(report) == {
+        *("model", "layers", "context", "batch", "tp", "formula_bytes", "dense_bytes", "bytes", "bytes_per_token"),
+        *("savings", "parameters", "weight_bytes", "gpu", "fit", "prefill_peak_bytes", "contexts", "levers", "notes"),
+        *("state_bytes", "max_context", "weight_source"),
+    }
+    assert report["weight_source"] == "70,000,000,000 parameters at 16 bits"
+    assert report["dense_bytes"] == report["levers"]["MQA, 1 KV head"]["16-bit"] == 32_768 * 80 * 512
+
+
+def test_the_plot_names_its_subject_and_is_scaled_to_the_card(run, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK | {"max_position_embeddings": 8192}))
+    options = "--params", "8B", "--gpu", "h100", "--tp", 8, "--context", "4k", "--batch", 64, "--json"
+    report = json.loads(run("estimate", tmp_path, *options))
+    figure = plots.memory_figure(report)
+    assert figure.get_suptitle().endswith(f"{tmp_path.name}\nh100, tp 8, batch 64")
+    labels = figure.axes[0].get_legend_handles_labels()[1]
+    assert labels == ["16-bit", "weights", "usable on the card", "beyond the model's context"]
+    assert 1 < figure.axes[0].get_ylim()[1] * 2**30 / report["gpu"]["usable_bytes"] < 2.5
+
+
+def test_a_name_cannot_steer_the_terminal(run, tmp_path):
+    folder = tmp_path / "a\x1b[2Jb\x9b"
+    folder.mkdir()
+    refusal = run("estimate", folder, code=1)
+    (folder / "config.json").write_text(json.dumps(LLAMA_70B))
+    for text in refusal, run("estimate", folder, "--params", "1B"):
+        assert r"a\x1b[2Jb\x9b" in text
+        assert "\x1b" not in text
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="needs a path for a pipe")
+def test_text_from_a_pipe_is_held_to_the_limit(run, monkeypatch):
+    monkeypatch.setattr(models, "MAX_TEXT_BYTES", 100)
+    reading, writing = os.pipe()
+    with open(reading, "rb"), open(writing, "wb", buffering=0) as pipe:
+        pipe.write(b"a" * 101)  # and it stays open, so a read to its end would never return
+        refusal = run("quality", MODEL, "--text", f"/dev/fd/{reading}", code=1)
+    assert "--text must have at most 100 bytes" in refusal
+
+
 def test_the_help_explains_k_and_m(run):
     assert "k is 1,024 and M is 1,048,576" in " ".join(run("estimate", "--help").split())
 
@@ -98,6 +143,10 @@ def test_the_help_explains_k_and_m(run):
         (("estimate", *SHAPE, "--plot", "plot.txt"), "--plot must end in"),
         (("estimate", "missing/config.json"), "does not exist"),
         (("estimate", "README.md"), "not valid JSON"),
+        (("estimate", *SHAPE, "--tp", "3"), "one of 1, 2, 4, 8, got 3"),
+        (("bench", "--device", "meta"), "--device must be one that this torch can compute on"),
+        (("quality", MODEL, "--device", "xla"), "--device must be one that this torch can compute on"),
+        (("tune", "--device", "meta"), "--device must be one that this torch can compute on"),
         (("bench", "--format", "int2"), "format must be one of"),
         (("bench", "--synthetic", "--context", "8M", "--batch", "4k"), "must fit"),
         (("bench", "--backend", "numba"), "backend must be 'triton', 'cpu' or 'reference', got 'numba'"),
