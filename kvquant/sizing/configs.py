@@ -15,7 +15,7 @@ from kvquant.sizing import config_files, fields, gguf_files, gguf_rules
 from kvquant.sizing.config_files import one_line, require_transformers
 from kvquant.sizing.fields import PlainConfig, first
 
-__all__ = ["Model", "load_config", "open_model", "require_transformers"]
+__all__ = ["Model", "open_model", "require_transformers"]
 
 ALWAYS_SAVED = "num_hidden_layers", "num_attention_heads", "hidden_size"
 TEXT_PARTS = "text_config", "llm_config", "language_config", "thinker_config"
@@ -187,8 +187,3 @@ def open_model(source: Any) -> Model:
         return Model(config, notes, checkpoint=tensors)
     # A file of another name may be one of many in its folder, so the weights beside it need not be its own.
     return _from_fields(config_files.read_json(path), path.parent if path.name in config_files.CONFIG_NAMES else None)
-
-
-def load_config(source: Any) -> Any:
-    """The config of `open_model(source)`."""
-    return open_model(source).config

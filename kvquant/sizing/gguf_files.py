@@ -35,7 +35,7 @@ def _reader_class() -> Any:
     try:
         from gguf import GGUFEndian, GGUFReader, GGUFValueType
     except ImportError:
-        raise ImportError("reading a GGUF file needs the gguf package: pip install 'gguf>=0.17'") from None
+        raise ImportError("reading a GGUF file needs the gguf package: pip install 'gguf>=0.19'") from None
 
     class Reader(GGUFReader):
         """Steps over the tokenizer's lists, which take the package seconds to read, and checks the file's counts."""
