@@ -18,6 +18,13 @@ COMMON = {
     "eos_token_id": None,
 }
 MIXED = {"sliding_window": 150, "layer_types": ["sliding_attention", "full_attention"]}
+SHARING = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": MIXED["layer_types"] * 2,
+    "sliding_window": 150,
+    "vocab_size_per_layer_input": 97,
+}
 ARCHITECTURES = {
     "llama": {},
     "qwen2": {},
@@ -27,6 +34,15 @@ ARCHITECTURES = {
     "gemma3_text": MIXED | {"query_pre_attn_scalar": 16},
     "gpt_oss": MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2},
     "gpt2": {"num_key_value_heads": 2, "scale_attn_by_inverse_layer_idx": True},
+    "gemma3n_text": SHARING | {"activation_sparsity_pattern": [0.0] * 4, "initializer_range": 0.02},
+    "gemma4_text": SHARING | {"global_head_dim": 512, "hidden_size_per_layer_input": 0, "initializer_range": 0.02},
+    "llama4_text": {
+        "attention_chunk_size": 128,
+        "no_rope_layers": [1, 0],
+        "moe_layers": [],
+        "intermediate_size_mlp": 64,
+    },
+    "falcon_h1": {"mamba_d_ssm": 32, "mamba_n_heads": 2, "mamba_d_state": 8, "mamba_chunk_size": 32},
     "qwen3_5_text": {
         "layer_types": ["linear_attention", "full_attention"],
         "linear_key_head_dim": 16,
@@ -40,7 +56,13 @@ ARCHITECTURES = {
 def tiny(kind="llama", **changes):
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, **COMMON | ARCHITECTURES.get(kind, {}) | changes)
-    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(DEVICE).eval().requires_grad_(False)
+    model = (
+        AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(DEVICE).eval().requires_grad_(False)
+    )
+    if kind in ("gemma3n_text", "gemma4_text"):  # they do not scale their scores, so random ones would be far too sharp
+        for layer in model.model.layers:
+            layer.self_attn.q_norm.weight.fill_(layer.self_attn.head_dim**-0.5)
+    return model
 
 
 def tokens(batch, length):

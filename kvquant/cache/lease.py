@@ -41,18 +41,17 @@ def _future_pages(pool: PagePool, pages: PageList, length: int, end: int, cycle:
 
 
 class Lease:
-    """For a batch of one size. Its tensors never move, so a graph also serves after `start` is called again."""
+    """For one batch size, until the cache grows. Its tensors never move, so a graph also serves a later `start`."""
 
     def __init__(self, cache: PagedQuantCache, batch: int) -> None:
         self._cache, self._step = cache, cache._step
-        self.batch, self._rings = batch, cache.max_seqs
+        self._rings = cache.max_seqs
         new = partial(storage.allocate, dtype=torch.int32, device=cache.device)
         self._starts, self._lengths, self._slots = new((batch + 1,)), new((batch,)), new((batch,))
-        self._marks, self.steps_left = new((cache.max_seqs,)), new(()).zero_()
+        self._marks, self._steps_left = new((cache.max_seqs,)), new(()).zero_()
         self._starts.copy_(torch.arange(batch + 1))
-
-    def tensors(self) -> list[Tensor]:
-        return [self._starts, self._lengths, self._slots, self._marks, self.steps_left]
+        for tensor in *cache.tensors(), self._starts, self._lengths, self._slots, self._marks, self._steps_left:
+            torch._dynamo.mark_static_address(tensor)
 
     def start(self, seqs: list[int], steps: int) -> bool:
         """Reserve pages for this many more tokens of each sequence. Returns whether the pools had them."""
@@ -60,7 +59,7 @@ class Lease:
         step.require_finished("a lease")
         step.end()
         sequences = [allocator[seq] for seq in seqs]
-        self.steps_left.zero_()
+        self._steps_left.zero_()
         step.journal.change(lambda: None)  # whatever happens, the pools are counted again
         tables = []
         try:
@@ -78,13 +77,13 @@ class Lease:
                 group.table[row, : len(ids)] = torch.tensor(ids, dtype=torch.int32)
         self._lengths.copy_(torch.tensor([x.length for x in sequences]))
         self._slots.copy_(torch.tensor([x.slot for x in sequences]))
-        self._marks[self._slots] = torch.tensor([x.floor + 1 for x in sequences]).to(self._marks)
+        self._marks[self._slots.long()] = torch.tensor([x.floor + 1 for x in sequences]).to(self._marks)
         step.journal.change(partial(self._catch_up, sequences, tables))
-        self.steps_left.fill_(steps)
+        self._steps_left.fill_(steps)
         return True
 
     def _catch_up(self, sequences: list[Sequence], tables: list[list[list[int]]]) -> None:
-        self.steps_left.zero_()
+        self._steps_left.zero_()
         shape = self._step.allocator.shape
         for row, (sequence, length) in enumerate(zip(sequences, self._lengths.tolist(), strict=True)):
             for group, rows in zip(self._step.groups, tables, strict=True):
@@ -92,10 +91,14 @@ class Lease:
                 pages.first, pages.ids = max(pages.first, shape.first_kept_page(length, group.window)), rows[row]
             sequence.length = length
 
+    def end(self) -> None:
+        """Bring the cache's books up to date. A graph that is replayed from here until the next `start` raises."""
+        self._step.journal.settle()
+
     def begin(self) -> None:
         """Plan a step of one token for each sequence."""
         message = "the cache is full, or was changed after this step was compiled or captured"
-        torch._assert_async(self.steps_left > 0, message)
+        torch._assert_async(self._steps_left > 0, message)
         batch = Batch(self._starts, self._lengths + 1, self._slots, self._marks, self._rings, -1, 1)
         for group in self._step.groups:
             operations.plan(self._cache.backend, group.plan.tensor, batch, group.window, group.aligned)
@@ -114,4 +117,4 @@ class Lease:
             schedule = Schedule(group.plan.tensor, group.plan.workers, 1, False)
             operations.write_pages(self._cache.backend, [layer.storage for layer in group.layers], schedule)
         self._lengths.add_(1)
-        self.steps_left.sub_(1)
+        self._steps_left.sub_(1)

@@ -13,6 +13,7 @@ from torch import Tensor
 from kvquant.cache import cuts, memory, prefixes, saved, transfer, warming
 from kvquant.cache.allocator import Allocator, Growth
 from kvquant.cache.arguments import check_graph_step, parse_layers, resized, within_budget
+from kvquant.cache.files import FilePath
 from kvquant.cache.groups import make_groups, make_turns
 from kvquant.cache.layer import Layer
 from kvquant.cache.scratch import Scratch
@@ -383,6 +384,10 @@ class PagedQuantCache:
         layout = saved.describe(self._allocator.shape, self.dtype, self._model)
         return transfer.export(self._allocator[seq], self._owners, layout)
 
+    def export(self, seq: int) -> saved.SavedSequence:
+        """A copy of a sequence in host memory, for `restore`. Unlike `offload`, this keeps it here too."""
+        return self._export("export", seq)
+
     def _starts(self, sequence: saved.SavedSequence, name: str) -> list[PageList]:
         sequence.check_model(self._model, name)
         return [PageList(first) for first in sequence.first_pages(self._allocator.shape, self.dtype, name)]
@@ -412,11 +417,11 @@ class PagedQuantCache:
             transfer.share_prefix(starts, self._allocator[prefix], self._owners, sequence)
         return self._import(sequence, starts)
 
-    def save(self, seq: int, path: saved.FilePath) -> None:
+    def save(self, seq: int, path: FilePath) -> None:
         """Write a sequence to a safetensors file, atomically."""
         saved.write(self._export("save", seq), path)
 
-    def load(self, path: saved.FilePath) -> int:
+    def load(self, path: FilePath) -> int:
         """Read a saved sequence, as a new sequence.
 
         Raises:

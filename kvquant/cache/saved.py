@@ -3,31 +3,24 @@
 from __future__ import annotations
 
 import json
-import os
-import uuid
-import zlib
 from collections.abc import Callable
 from collections.abc import Sequence as Many
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
+from kvquant.cache import files
+from kvquant.cache.files import FilePath
 from kvquant.cache.sequences import Cut
 from kvquant.format import checks
 from kvquant.format.layout import PAGE, RING, SAMPLES
 from kvquant.format.sizes import CacheShape, pages_for
 
-VERSION_KEY = "kvquant_format_version"
-VERSION = "3"
-READABLE = "1", "2", VERSION  # the rings of 1 and 2 have no sampled queries, and 1 has no cuts and no model
+SEQUENCE = files.Kind("a sequence", "kvquant_format_version", ("1", "2", "3"), 3 * checks.MAX_LAYERS + 4)
+WITHOUT_QUERIES = "1", "2"  # their rings have no sampled queries. Version 1 also has no cuts and no model
 MAX_LAYOUT_BYTES = 1 << 16
-
-FilePath = str | os.PathLike[str]
 
 
 def one_or_all(values: list[Any]) -> Any:
@@ -102,21 +95,13 @@ class SavedSequence:
         return [firsts[window] for window in shape.windows]
 
 
-def _as_tensor(data: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+def json_tensor(value: Any) -> Tensor:
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
 
 
-def _checksum(tensors: dict[str, Tensor]) -> int:
-    total = 0
-    for name in sorted(tensors):
-        total = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, total)
-    return total
-
-
-def write(saved: SavedSequence, path: FilePath) -> None:
-    """The file appears whole or not at all."""
+def to_tensors(saved: SavedSequence) -> dict[str, Tensor]:
     tensors = {
-        "layout": _as_tensor(json.dumps(saved.layout).encode()),
+        "layout": json_tensor(saved.layout),
         "state": torch.tensor([saved.length, saved.floor], device="cpu"),
         **{f"pages.{i}": x for i, x in enumerate(saved.pages)},
         **{f"recent.{i}": x for i, x in enumerate(saved.recent)},
@@ -125,36 +110,11 @@ def write(saved: SavedSequence, path: FilePath) -> None:
         tensors["cuts"] = torch.tensor([cut.length for cut in saved.cuts], device="cpu")
         for i, tokens in enumerate(zip(*(cut.tokens for cut in saved.cuts), strict=True)):
             tensors[f"cut.{i}"] = torch.cat(tokens, 2)
-    tensors["checksum"] = torch.tensor([_checksum(tensors)], device="cpu")
-    target = Path(path).resolve()
-    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        temporary.touch(exist_ok=False)
-        save_file(tensors, temporary, metadata={VERSION_KEY: VERSION})
-        with temporary.open("rb+") as file:
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, os.fspath(path)) from error
-    except SafetensorError as error:
-        raise OSError(f"could not write {os.fspath(path)!r}: {error}") from error
-    finally:
-        temporary.unlink(missing_ok=True)
+    return tensors
 
 
-def _open(path: FilePath, name: str) -> tuple[dict[str, Tensor], str]:
-    """The tensors and the format version."""
-    Path(path).open("rb").close()  # a missing or unreadable file gets Python's own error
-    try:
-        with safe_open(os.fspath(path), "pt") as file:
-            version = (file.metadata() or {}).get(VERSION_KEY)
-            if version is None:
-                raise ValueError(f"{name} must be a sequence saved by kvquant, got another safetensors file")
-            if version not in READABLE:
-                raise ValueError(f"{name} must have a format version up to {VERSION}, got {version!r}: upgrade kvquant")
-            return {key: file.get_tensor(key) for key in file.keys()[: 3 * checks.MAX_LAYERS + 4]}, version
-    except (SafetensorError, RuntimeError) as error:
-        raise ValueError(f"{name} must be a safetensors file, got a truncated or other file ({error})") from None
+def write(saved: SavedSequence, path: FilePath) -> None:
+    files.write(to_tensors(saved), path, SEQUENCE)
 
 
 def _read_cuts(tensors: dict[str, Tensor], layers: range, length: int) -> tuple[Cut, ...]:
@@ -166,25 +126,22 @@ def _read_cuts(tensors: dict[str, Tensor], layers: range, length: int) -> tuple[
     return tuple(map(Cut, lengths, zip(*pieces, strict=True)))
 
 
+def from_tensors(tensors: dict[str, Tensor], version: str) -> SavedSequence:
+    """Call it within `files.reporting_damage`."""
+    layout = json.loads(tensors["layout"][:MAX_LAYOUT_BYTES].numpy().tobytes())
+    length, floor = (checks.whole("state", x, 0) for x in tensors["state"][:3].tolist())
+    layers = range(checks.whole("num_layers", layout["num_layers"], 1, checks.MAX_LAYERS))
+    pages, recent = ([tensors[f"{kind}.{i}"] for i in layers] for kind in ("pages", "recent"))
+    if version in WITHOUT_QUERIES:
+        recent = [torch.nn.functional.pad(x, (0, 0, 0, SAMPLES)) for x in recent]
+    return SavedSequence(layout, length, floor, pages, recent, _read_cuts(tensors, layers, length))
+
+
 def read(path: FilePath, check: Callable[[SavedSequence], object]) -> SavedSequence:
     """The tensors map the file. `check` may refuse the sequence before any of its pages is read."""
-    name = repr(os.fspath(path))
-    tensors, version = _open(path, name)
-    try:
-        checksum = int(tensors.pop("checksum"))
-        layout = json.loads(tensors["layout"][:MAX_LAYOUT_BYTES].numpy().tobytes())
-        length, floor = (checks.whole("state", x, 0) for x in tensors["state"][:3].tolist())
-        layers = range(checks.whole("num_layers", layout["num_layers"], 1, checks.MAX_LAYERS))
-        pages, recent = ([tensors[f"{kind}.{i}"] for i in layers] for kind in ("pages", "recent"))
-        cuts = _read_cuts(tensors, layers, length)
-        if version != VERSION:
-            recent = [torch.nn.functional.pad(x, (0, 0, 0, SAMPLES)) for x in recent]
-    except KeyError as error:
-        raise ValueError(f"{name} is damaged: it lacks {error}") from None
-    except (ValueError, TypeError, IndexError, RuntimeError) as error:
-        raise ValueError(f"{name} is damaged: {error}") from None
-    sequence = SavedSequence(layout, length, floor, pages, recent, cuts)
+    tensors, version = files.read(path, SEQUENCE)
+    with files.reporting_damage(path):
+        sequence = from_tensors(tensors, version)
     check(sequence)
-    if checksum != _checksum(tensors):
-        raise ValueError(f"{name} is damaged: its checksum does not match")
+    files.verify(tensors, path)
     return sequence

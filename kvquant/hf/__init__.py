@@ -6,5 +6,6 @@ require_transformers()
 
 from kvquant.hf.cache import QuantCache
 from kvquant.hf.making import make_cache
+from kvquant.hf.saving import load_cache, save_cache
 
-__all__ = ["QuantCache", "make_cache"]
+__all__ = ["QuantCache", "load_cache", "make_cache", "save_cache"]

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from kvquant.hf.cache import QuantCache, QuantLayer
+from kvquant.hf.cache import QuantCache
 from kvquant.hf.deferred import plain, source_of
+from kvquant.hf.layers import QuantLayer
 from kvquant.hf.masks import Mask, real_on_diagonal, shown_before
 
 _UNDERSTOOD = {"module", "query", "key", "value", "attention_mask", "dropout", "scaling", "softcap", "s_aux", "kwargs"}
@@ -69,7 +70,7 @@ def _refuse_shown_padding(shown: NDArray[np.bool_], stored: NDArray[np.bool_]) -
 def _new_tokens(layer: QuantLayer, mask: Tensor | None, batch: int) -> tuple[NDArray[np.bool_], bool]:
     """Which of the pass's positions are not padding, and whether the mask hides a token that is stored."""
     stored, description = layer.pool.real, source_of(mask)
-    added = layer.pool.current.added[layer.index]
+    added = layer.pool.current.added[layer.owner.index]
     past, end = stored.shape[1], stored.shape[1] + added
     if mask is not None and description is None:
         if not stored.all():
@@ -92,9 +93,9 @@ def _obstacle(
 ) -> str | None:
     """Why the kernels would not give this call's right result."""
     description = source_of(mask)
-    if source_of(k) != (layer, 0) or source_of(v) != (layer, 1):
+    if source_of(k) != (layer.owner, 0) or source_of(v) != (layer.owner, 1):
         return "the model changes its keys or values after caching them"
-    if not isinstance(description, Mask) or not description.is_causal(layer.pool.window):
+    if not isinstance(description, Mask) or not description.is_causal(layer.pool.window, layer.pool.chunked):
         return "the attention mask is not plainly causal"
     if layer.pool.current.obstacle:
         return layer.pool.current.obstacle
@@ -122,30 +123,31 @@ class _NoGradient(torch.autograd.Function):
 def attend(
     cache: QuantCache, eager: bool, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **kwargs: Any
 ) -> Any:
-    current = cache.current
-    layer = None if current is None else current.updated
-    if current is None or layer is None or layer not in current.new:
+    if cache.traced is not None:
+        return cache.traced.attend(cache.reader_of(module), q, k, v, kernel_options(kwargs)), None
+    current, layer = cache.current, cache.reader_of(module)
+    if current is None or layer is None or layer.owner not in current.new:
         return dense_attention(module, q, k, v, mask, eager, **kwargs)
-    pool, new = layer.pool, current.new[layer]
+    pool, new = layer.pool, current.new[layer.owner]
     if pool.current.real is None:
         real, hides_tokens = _new_tokens(layer, mask, len(q))
         pool.begin(real, new[1])
-        if hides_tokens:
-            pool.current.obstacle = "the attention mask hides tokens that are already cached"
-        elif pool.window_counts_padding():
-            pool.current.obstacle = "there is padding after the first token, inside a sliding window"
+        hidden = "the attention mask hides tokens that are already cached" if hides_tokens else None
+        pool.current.obstacle = hidden or pool.obstacle(real)
 
     if obstacle := _obstacle(layer, module, k, v, mask, kwargs):
         cache.warn(f"{obstacle}, so such calls dequantize the cache for the model's own attention, which is slow")
-        meets_stored_keys = source_of(k) == (layer, 0)
+        meets_stored_keys = source_of(k) == (layer.owner, 0)
         result = dense_attention(module, q, k, v, mask, eager, **kwargs)
         pool.store(layer.index, q if meets_stored_keys else None, *new)
         cache.dense_calls += 1
+        current.dense_calls += 1
     else:
         out = pool.attend(layer.index, q, *new, kernel_options(kwargs))
+        out = out if layer.lender is None else out.to(q.device)
         result = _NoGradient.apply(out, q, *new) if any(x.requires_grad for x in (q, *new)) else out, None
-        cache.fused_calls += 1
+        cache.host_calls += 1
     current.attended(layer)
-    if cache.observer is not None:
+    if cache.observer is not None and layer.lender is None:
         return cache.observer.attended(module, q, mask, result[0], kwargs), *result[1:]
     return result

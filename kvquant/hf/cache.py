@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import Cache
@@ -13,9 +15,13 @@ from transformers.cache_utils import CacheLayerMixin
 
 from kvquant.cache.memory import MemoryReport
 from kvquant.format import checks
+from kvquant.hf.bounded import OnDevice, sizes_of
+from kvquant.hf.layers import QuantLayer
 from kvquant.hf.passes import ForwardPass
 from kvquant.hf.pool import BatchPool
+from kvquant.hf.traced import TracedPass, handle_for
 from kvquant.ops import inputs
+from kvquant.sizing.architecture import Attention
 
 
 class Observer(Protocol):
@@ -26,77 +32,104 @@ class Observer(Protocol):
     def attended(self, module: Any, q: Tensor, mask: Tensor | None, out: Tensor, kwargs: dict[str, Any]) -> Tensor: ...
 
 
-class QuantLayer(CacheLayerMixin):
-    """One layer of a pool. The cache updates, reorders and crops the pools."""
-
-    is_croppable = True
-    supports_early_init = False
-
-    def __init__(self, pool: BatchPool, index: int, stock: Any) -> None:
-        super().__init__()
-        self.pool, self.index, self.stock = pool, index, stock
-        self.is_sliding = pool.window is not None
-
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self.is_initialized = True
-
-    def _first_visible(self) -> int:
-        return 0 if self.pool.window is None else max(0, self.pool.real.shape[1] - self.pool.window + 1)
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        raise RuntimeError("this cache must be passed to a call of the model that make_cache was given")
-
-    def dense(self, new: tuple[Tensor, Tensor]) -> list[Tensor]:
-        past = self.pool.past(self.index, self._first_visible(), new)
-        return [torch.cat(parts, 2) for parts in zip(past, new, strict=True)]
-
-    def get_seq_length(self) -> int:
-        return self.pool.real.shape[1] + self.pool.current.added.get(self.index, 0)
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.pool.real.shape[1] - self._first_visible() + query_length, self._first_visible()
-
-    def get_max_length(self) -> int:
-        return self.pool.window or -1
-
-    def activate_past_recording(self, **kwargs: Any) -> None:
-        self.pool.allow_drafts()
-        if hasattr(self.stock, "activate_past_recording"):
-            self.stock.activate_past_recording(**kwargs)
-
-
 class QuantCache(Cache):
     """What `make_cache` returns. `fused_calls` and `dense_calls` count the quantized layers' attention calls."""
 
-    def __init__(self, layers: list[Any]) -> None:
+    def __init__(self, layers: list[Any], borrowers: dict[int, QuantLayer], max_cache_len: int | None) -> None:
+        """`borrowers` are the model's layers that read another layer's keys. transformers gives them no cache."""
         super().__init__(layers=layers)
-        self.fused_calls = self.dense_calls = 0
+        self.borrowers, self.bound = borrowers, max_cache_len
+        self.host_calls = self.dense_calls = 0
         self.current: ForwardPass | None = None
+        self.traced: TracedPass | None = None
         self.observer: Observer | None = None
-        self._warned = False
+        self.on_device: OnDevice | None = None
+        self.traceable = False  # whether a decode step needs nothing but the kernels
+        self.handle = handle_for(self)
+        self.preparing = False  # while `generate` prepares a step's inputs
+        self._warned: set[str] = set()
         self._unsound = False  # set while the pools and layers are changed, so that it stays set if that stops short
 
-    @property
-    def _quantized(self) -> list[QuantLayer]:
-        return [layer for layer in self.layers if isinstance(layer, QuantLayer)]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self.handle = handle_for(self)
 
     @property
-    def _stock(self) -> list[Any]:
-        return [layer for layer in self.layers if not isinstance(layer, QuantLayer)]
+    def readers(self) -> dict[int, QuantLayer]:
+        """The layers that the kernels serve, by their number in the model."""
+        return {layer.number: layer for layer in self.layers if isinstance(layer, QuantLayer)} | self.borrowers
+
+    @property
+    def stock(self) -> list[Any]:
+        """The layers with state that transformers keeps."""
+        return [layer for layer in self.layers if type(layer) is not QuantLayer]
 
     @property
     def pools(self) -> list[BatchPool]:
-        return list(dict.fromkeys(layer.pool for layer in self._quantized))
+        return list(dict.fromkeys(layer.pool for layer in self.layers if isinstance(layer, QuantLayer)))
 
-    def warn(self, message: str) -> None:
-        if not self._warned:
-            self._warned = True
+    @property
+    def fused_calls(self) -> int:
+        return self.host_calls + (0 if self.on_device is None else self.on_device.steps() * len(self.readers))
+
+    @property
+    def decodes_on_device(self) -> bool:
+        return self.on_device is not None and self.on_device.active
+
+    @property
+    def is_compileable(self) -> bool:
+        """`generate` then compiles its decode step. It would also build dense masks, so it is not told there."""
+        return self.bound is not None and not self.preparing and all(x.is_compileable for x in self.stock)
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        if self.traced is not None:
+            return self.traced.positions(layer_idx)
+        if self.on_device is not None and self.on_device.active:
+            return int(self.on_device.position)
+        return super().get_seq_length(layer_idx)
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> Any:
+        if self.traced is not None:
+            return query_length, 0
+        with self.on_host():
+            return super().get_mask_sizes(query_length, layer_idx)
+
+    def warn(self, message: str, topic: str = "serving") -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
             warnings.warn(f"kvquant: {message}", stacklevel=3)
+
+    def _leave_device(self) -> None:
+        if self.on_device is not None and self.on_device.active:
+            self.host_calls = self.fused_calls
+            self.on_device.stop()
+
+    def _return_to_device(self) -> None:
+        """After the host has changed anything, say whether and how the next decode step can be traced."""
+        pools = self.pools
+        self.traceable &= all(x.rows and not x.obstacle(np.ones((len(x.rows), 1), bool)) for x in pools)
+        if self.traceable and self.bound is not None:
+            if self.on_device is None or self.on_device.sizes != sizes_of(pools):
+                self.on_device = OnDevice(pools, self.bound)
+            self.on_device.start()
+
+    @contextmanager
+    def on_host(self) -> Iterator[None]:
+        """Within this block the pools know of every step."""
+        if self.current is not None and self.current.compiled:
+            self.undo_pass()
+        self._leave_device()
+        try:
+            yield
+        finally:
+            if self.current is None and not self._unsound:
+                self._return_to_device()
 
     def memory(self) -> MemoryReport:
         """The quantized layers over all devices, and the keys and values of any attention layer left as it was."""
-        total = sum((pool.cache.memory() for pool in self.pools if pool.cache is not None), MemoryReport())
-        for layer in self._stock:
+        with self.on_host():
+            total = sum((pool.cache.memory() for pool in self.pools if pool.cache is not None), MemoryReport())
+        for layer in self.stock:
             for x in getattr(layer, "keys", None), getattr(layer, "values", None):
                 if x is not None and x.numel():
                     held, dense = x.untyped_storage().nbytes(), 2 * x[..., 0, :].numel() * layer.get_seq_length()
@@ -104,11 +137,15 @@ class QuantCache(Cache):
         return total
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        layer, current = self.layers[layer_idx], self.current
+        layer = self.layers[layer_idx]
+        if self.traced is not None:
+            return self.traced.update(layer, key_states, value_states)
+        current = self.current
         if current is None:
             return layer.update(key_states, value_states, *args, **kwargs)
-        if isinstance(layer, QuantLayer) and layer.pool.cache is None and not _storable(key_states, value_states):
-            self._unquantize(layer.pool, key_states, value_states)
+        if isinstance(layer, QuantLayer) and layer.pool.cache is None and (why := _obstacle(key_states, value_states)):
+            self.warn(f"layers with {why} fit no page and stay unquantized")
+            self.unquantize(layer.pool)
             layer = self.layers[layer_idx]
         if not isinstance(layer, QuantLayer):
             current.updated = None
@@ -118,48 +155,88 @@ class QuantCache(Cache):
         layer.is_initialized = True
         return current.update(layer, key_states, value_states)
 
-    def _unquantize(self, pool: BatchPool, k: Tensor, v: Tensor) -> None:
-        self.warn(
-            f"layers with {v.dtype} keys {list(k.shape)} and values {list(v.shape)} fit no page and stay unquantized"
-        )
-        self.layers[:] = [
-            layer.stock if isinstance(layer, QuantLayer) and layer.pool is pool else layer for layer in self.layers
-        ]
+    def reader_of(self, module: Any) -> QuantLayer | None:
+        """The layer that an attention call is about: that of the last update, unless the module makes none."""
+        if (number := getattr(module, "layer_idx", None)) in self.borrowers:
+            return self.borrowers[number]
+        forward_pass = self.current if self.traced is None else self.traced
+        return None if forward_pass is None else forward_pass.updated
 
-    def _require_sound(self) -> None:
+    def unquantize(self, pool: BatchPool) -> None:
+        for layer in self.readers.values():
+            if layer.pool is pool and self.borrowers.pop(layer.number, None) is None:
+                self.layers[layer.number] = layer.unquantized()
+
+    def require_sound(self) -> None:
         if self._unsound:
             raise RuntimeError(
                 "a call that changes this cache failed part of the way, or is still running in another thread:"
                 " call reset(), or use a new cache"
             )
 
-    def run_pass(self, forward: Callable[[], Any]) -> Any:
-        """A pass that fails anywhere is undone. transformers' own layers cannot be, so with those the cache refuses."""
-        self._require_sound()
+    def begin_pass(self, compiled: bool = False) -> ForwardPass:
+        if self.current is not None and self.current.compiled:
+            self.undo_pass()
+        self.require_sound()
+        self._leave_device()
         self._unsound = True
-        current = self.current = ForwardPass(self.pools)
+        self.current = ForwardPass(self.pools, compiled)
+        return self.current
+
+    def undo_pass(self) -> None:
+        """transformers' own layers cannot be undone, so with those the cache refuses further use."""
+        assert self.current is not None
+        self.current.undo()
+        self.current, self._unsound = None, bool(self.stock)
+
+    def keep_pass(self) -> None:
+        assert self.current is not None
+        self.current.keep()
+        all_served = not any(isinstance(x, CacheLayerMixin) and not isinstance(x, QuantLayer) for x in self.layers)
+        self.traceable = all_served and not self.current.dense_calls and self.observer is None
+        self._return_to_device()
+        self.current, self._unsound = None, False
+
+    def _require_served(self, layers: int) -> None:
+        if layers < len(self.readers):
+            raise NotImplementedError(
+                "kvquant cannot serve this model: some of its layers bypass the cache or attention"
+            )
+
+    def run_pass(self, forward: Callable[[], Any]) -> Any:
+        """A pass that fails anywhere is undone."""
+        current = self.begin_pass()
         try:
             result = forward()
-            if current.served < len(self._quantized):
-                raise NotImplementedError(
-                    "kvquant cannot serve this model: some of its layers bypass the cache or attention"
-                )
+            self._require_served(current.served)
         except BaseException:
-            current.undo()
-            self.current, self._unsound = None, bool(self._stock)
+            self.undo_pass()
+            if not self._unsound:
+                self._return_to_device()
             raise
-        current.keep()
-        self.current, self._unsound = None, False
+        self.keep_pass()
+        return result
+
+    def run_traced(self, forward: Callable[[], Any], mask: Tensor | None, like: Tensor) -> Any:
+        traced = TracedPass(self.handle, self.on_device if self.decodes_on_device else None, mask, like)
+        self.traced = traced
+        try:
+            result = forward()
+        finally:
+            self.traced = None
+        self._require_served(traced.served)
+        traced.keep()
         return result
 
     def _change(self, stock: Callable[[Any], object], pool: Callable[[BatchPool], object]) -> None:
-        self._require_sound()
-        self._unsound = True
-        for layer in self._stock:
-            stock(layer)
-        for each in self.pools:
-            pool(each)
-        self._unsound = False
+        with self.on_host():
+            self.require_sound()
+            self._unsound = True
+            for layer in self.stock:
+                stock(layer)
+            for each in self.pools:
+                pool(each)
+            self._unsound = False
 
     def _select(self, indices: Tensor, stock: Callable[[Any], object]) -> None:
         batch = max((len(pool.rows) for pool in self.pools), default=0)
@@ -179,24 +256,38 @@ class QuantCache(Cache):
             lambda pool: pool.select([row for row in range(len(pool.rows)) for _ in range(repeats)]),
         )
 
+    def activate_past_recording(self, *args: Any, **kwargs: Any) -> None:
+        with self.on_host():
+            super().activate_past_recording(*args, **kwargs)
+
     def crop(self, tokens_to_remove: int | Tensor) -> None:
         """A negative number removes tokens, 0 removes none, and a positive one is the length to keep."""
-        self._require_sound()
         number = int(tokens_to_remove)
-        kept = {pool: number if number > 0 else max(0, pool.real.shape[1] + number) for pool in self.pools}
-        for pool, positions in kept.items() if number else ():
-            pool.kept_by_crop(positions)
-        self._change(lambda layer: layer.crop(number), lambda pool: pool.crop(kept[pool]) if number else None)
+        if number == 0:  # `generate` may do this after every step, to trim what its own layers have recorded
+            self.require_sound()
+            for layer in self.stock:
+                layer.crop(0)
+            return
+        with self.on_host():
+            self.require_sound()
+            kept = {pool: number if number > 0 else max(0, pool.real.shape[1] + number) for pool in self.pools}
+            for pool, positions in kept.items():
+                pool.kept_by_crop(positions)
+        self._change(lambda layer: layer.crop(number), lambda pool: pool.crop(kept[pool]))
 
     def reset(self) -> None:
         self._unsound = True
-        for part in *self._stock, *self.pools:
+        self._leave_device()
+        for part in *self.stock, *self.pools:
             part.reset()
-        self.current, self._unsound = None, False
+        self.current, self.on_device, self.traceable, self._unsound = None, None, False, False
 
     def offload(self, layer_idx: int, only_non_sliding: bool = True) -> None:
         raise NotImplementedError("a kvquant cache does not offload layers")
 
 
-def _storable(k: Tensor, v: Tensor) -> bool:
-    return k.shape == v.shape and v.dtype in inputs.DTYPES and checks.storable_head_dim(k.shape[-1])
+def _obstacle(k: Tensor, v: Tensor) -> str | None:
+    """By what a layer really caches, which for latent attention is not what its config describes."""
+    if v.dtype not in inputs.DTYPES or k.shape[:-1] != v.shape[:-1]:
+        return f"{v.dtype} keys {list(k.shape)} and values {list(v.shape)}"
+    return Attention(k.shape[1], k.shape[1], k.shape[-1], v.shape[-1]).obstacle

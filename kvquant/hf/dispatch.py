@@ -28,12 +28,14 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_stock = PreTrainedConfig._attn_implementation
+_stock_attribute = PreTrainedConfig.__getattribute__
 
 
-def _implementation(config: Any) -> Any:
-    serving = _thread.serving
-    return NAME if serving is not None and serving[0] is config else _stock.fget(config)
+def _attribute(config: Any, name: str) -> Any:
+    """A property would not do: torch.compile reads a config's properties once, outside the pass."""
+    if name == "_attn_implementation" and _thread.serving is not None and _thread.serving[0] is config:
+        return NAME
+    return _stock_attribute(config, name)
 
 
 def _attention(
@@ -42,29 +44,31 @@ def _attention(
     if _thread.serving is None:
         raise ValueError(f"attn_implementation must not be {NAME!r}: pass make_cache(model) to the model instead")
     config, cache = _thread.serving
-    return attend(cache, _stock.fget(config) == "eager", module, q, k, v, attention_mask, **kwargs)
+    eager = _stock_attribute(config, "_attn_implementation") == "eager"
+    return attend(cache, eager, module, q, k, v, attention_mask, **kwargs)
 
 
-PreTrainedConfig._attn_implementation = _stock.getter(_implementation)
+def _mask(**arguments: Any) -> Tensor | None:
+    serving = _thread.serving
+    return None if serving is not None and serving[1].traced is not None else deferred_mask(**arguments)
+
+
+PreTrainedConfig.__getattribute__ = _attribute
 AttentionInterface.register(NAME, _attention)
-AttentionMaskInterface.register(NAME, deferred_mask)
-
-
-def can_redirect(config: Any) -> bool:
-    return type(config)._attn_implementation.fget is _implementation
+AttentionMaskInterface.register(NAME, _mask)
 
 
 def is_serving(cache: QuantCache) -> bool:
     return _thread.serving is not None and _thread.serving[1] is cache
 
 
-def serve(config: Any, cache: QuantCache, forward: Callable[[], Any]) -> Any:
-    """Run `forward` as one pass over the cache."""
+def serve(config: Any, cache: QuantCache, run_pass: Callable[[], Any]) -> Any:
+    """Run one pass over the cache."""
     outer = _thread.serving
     try:
         try:
             _thread.serving = config, cache
-            return cache.run_pass(forward)
+            return run_pass()
         finally:
             _thread.serving = outer
     finally:  # Ctrl-C may have come just before the line above

@@ -6,13 +6,22 @@ from typing import Any
 
 import torch
 from transformers import DynamicCache, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers import cache_utils as stock
 
 from kvquant.format import checks
 from kvquant.format.checks import FormatSpec
-from kvquant.hf import dispatch, wrappers
-from kvquant.hf.cache import QuantCache, QuantLayer
+from kvquant.hf import wrappers
+from kvquant.hf.cache import QuantCache
+from kvquant.hf.layers import HybridLayer, QuantLayer
 from kvquant.hf.pool import BatchPool
+from kvquant.sizing.config_rules import layer_links, read_architecture
+
+_OURS = {
+    stock.DynamicLayer: QuantLayer,
+    stock.DynamicSlidingWindowLayer: QuantLayer,
+    stock.LinearAttentionAndFullAttentionLayer: HybridLayer,
+    stock.LinearAttentionAndSlidingWindowAttentionLayer: HybridLayer,
+}
 
 
 def layer_devices(decoder: Any) -> dict[int, torch.device]:
@@ -25,47 +34,71 @@ def layer_devices(decoder: Any) -> dict[int, torch.device]:
     }
 
 
-def _unservable(config: Any, layers: list[Any]) -> dict[int, str]:
-    """The attention layers that must stay as they are, and why."""
-    kinds = {i: getattr(layer, "is_sliding", None) for i, layer in enumerate(layers) if isinstance(layer, DynamicLayer)}
-    names = getattr(config, "layer_types", None) or ()
-    reasons = {
-        i: "keep other state beside their keys"
-        for i in kinds
-        if type(layers[i]) not in (DynamicLayer, DynamicSlidingWindowLayer)
-    }
-    reasons |= {i: "attend in chunks" for i, name in enumerate(names) if name == "chunked_attention"}
-    if getattr(config, "num_kv_shared_layers", 0) or "reuse" in (getattr(config, "kv_sharing_modes", None) or ()):
-        last_of_each_kind = {sliding: i for i, sliding in kinds.items()}
-        reasons |= dict.fromkeys(last_of_each_kind.values(), "lend their keys to later layers")
-    return reasons
+def _shapes(config: Any) -> dict[int, tuple[int, int]]:
+    """They only keep layers of different shapes apart. A pool takes its own from the first keys that it sees."""
+    try:
+        return {layer.index: (layer.kv_heads, layer.key_dim) for layer in read_architecture(config).layers}
+    except (NotImplementedError, ValueError):
+        return {}
 
 
-def make_cache(model: Any, format: FormatSpec | list[FormatSpec] = "int8", *, backend: str | None = None) -> QuantCache:
-    """A cache to pass as `past_key_values`. It grows as needed, and the model is unchanged for any other cache."""
+def unwrapped(model: Any) -> Any:
     model = getattr(model, "_orig_mod", model)  # under torch.compile
     model = model.get_base_model() if hasattr(model, "get_base_model") else model  # under PEFT
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"model must be a transformers model, got {type(model).__name__}")
+    return model
+
+
+def make_cache(
+    model: Any,
+    format: FormatSpec | list[FormatSpec] = "int8",
+    *,
+    max_cache_len: int | None = None,
+    backend: str | None = None,
+) -> QuantCache:
+    """A cache to pass as `past_key_values`. The model is unchanged for any other cache.
+
+    Args:
+        model: A decoder-only transformers model.
+        format: As for `PagedQuantCache`. A list has an entry for each of the model's layers.
+        max_cache_len: The most positions in a row, padding included. The first pass then allocates all pages, and a
+            decode step can be replayed as a CUDA graph. Without it, the cache grows as needed.
+        backend: As for `PagedQuantCache`.
+
+    Raises:
+        NotImplementedError: If the kernels can serve none of the model's layers.
+    """
+    model = unwrapped(model)
     if model.config.is_encoder_decoder:
         raise NotImplementedError(f"kvquant serves decoder-only models, got the encoder-decoder {type(model).__name__}")
     config = model.config.get_text_config(decoder=True)
-    if not (model._can_set_attn_implementation() and dispatch.can_redirect(config)):
+    if not model._can_set_attn_implementation():
         raise NotImplementedError(f"kvquant cannot serve {type(model).__name__}: its attention cannot be replaced")
+    if max_cache_len is not None:
+        max_cache_len = checks.whole("max_cache_len", max_cache_len, 1, checks.MAX_CONTEXT)
     layers = DynamicCache(config=model.config).layers  # transformers chooses each layer's kind
     formats = checks.per_layer("format", format, max(len(layers), config.num_hidden_layers), checks.parse_format)
-    reasons, devices = _unservable(config, layers), layer_devices(model.get_decoder())
+    links, shapes, devices = layer_links(config), _shapes(model.config), layer_devices(model.get_decoder())
     pools: dict[Any, BatchPool] = {}
-    for i, stock in enumerate(layers):
-        if isinstance(stock, DynamicLayer) and i not in reasons:
-            window = getattr(stock, "sliding_window", None)
-            pool = pools.setdefault((devices.get(i), window), BatchPool([], window, backend))
-            layers[i] = QuantLayer(pool, len(pool.formats), stock)
-            pool.formats.append(formats[i])
+    borrowers, others = {}, []
+    for number, own_format in enumerate(formats):
+        chunked, lender = links.get(number, (False, None))
+        own = layers[number] if number < len(layers) else None
+        if lender is not None:
+            if isinstance(layers[lender], QuantLayer):
+                borrowers[number] = QuantLayer(number, layers[lender].pool, own_format, None, layers[lender])
+        elif type(own) in _OURS:
+            window = getattr(own, "sliding_window", None)
+            pool = BatchPool(window, chunked and window is not None, max_cache_len, backend)
+            pool = pools.setdefault((devices.get(number), window, chunked, shapes.get(number)), pool)
+            layers[number] = _OURS[type(own)](number, pool, own_format, own)
+        elif isinstance(own, stock.DynamicLayer):
+            others.append(number)
     if not pools:
         raise NotImplementedError(f"kvquant cannot serve {type(model).__name__}: it has no plain attention layer")
     wrappers.wrap(model)
-    cache = QuantCache(layers)
-    if reasons:
-        cache.warn(f"layers {sorted(reasons)} {' or '.join(sorted(set(reasons.values())))}, and stay unquantized")
+    cache = QuantCache(layers, borrowers, max_cache_len)
+    if others:
+        cache.warn(f"layers {others} keep other state beside their keys, and stay unquantized")
     return cache

@@ -10,7 +10,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers.masking_utils import causal_mask_function, sdpa_mask, sliding_window_causal_mask_function
+from transformers.masking_utils import (
+    causal_mask_function,
+    chunked_causal_mask_function,
+    sdpa_mask,
+    sliding_window_causal_mask_function,
+)
 
 from kvquant.hf.deferred import Deferred
 
@@ -24,6 +29,8 @@ def _same_closure(a: Any, b: Any) -> bool:
         return a.__code__ is b.__code__ and _same_closure(*cells)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         return len(a) == len(b) and all(map(_same_closure, a, b))
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.tolist() == b.tolist()
     return isinstance(a, int) and isinstance(b, int) and a == b
 
 
@@ -32,7 +39,7 @@ class Mask:
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._arguments = arguments
-        self._causal: dict[int | None, bool] = {}
+        self._causal: dict[tuple[int | None, bool], bool] = {}
 
     def build(self, **changes: Any) -> Tensor:
         return sdpa_mask(
@@ -54,13 +61,23 @@ class Mask:
         padding = self._arguments.get("attention_mask")
         return None if padding is None else padding.bool().cpu().numpy()
 
-    def is_causal(self, window: int | None) -> bool:
-        if window not in self._causal:
-            expected = causal_mask_function if window is None else sliding_window_causal_mask_function(window)
-            self._causal[window] = _same_closure(
-                self._arguments.get("mask_function", causal_mask_function), expected
-            ) or (torch.equal(self.build(), self.build(mask_function=expected, use_vmap=False)))
-        return self._causal[window]
+    def _causal_function(self, window: int | None, chunked: bool) -> Any:
+        if window is None:
+            return causal_mask_function
+        if not chunked:
+            return sliding_window_causal_mask_function(window)
+        real = np.ones((self._arguments["batch_size"], 1), bool) if self.real is None else self.real
+        left_padding = torch.from_numpy((real.cumsum(1) == 0).sum(1))
+        return chunked_causal_mask_function(window, left_padding.to(self._arguments.get("device", "cpu")))
+
+    def is_causal(self, window: int | None, chunked: bool) -> bool:
+        """Within a sliding window, or within fixed chunks that start at each row's first token."""
+        if (window, chunked) not in self._causal:
+            expected = self._causal_function(window, chunked)
+            same = _same_closure(self._arguments.get("mask_function", causal_mask_function), expected)
+            same = same or torch.equal(self.build(), self.build(mask_function=expected, use_vmap=False))
+            self._causal[window, chunked] = same
+        return self._causal[window, chunked]
 
 
 def deferred_mask(**arguments: Any) -> Tensor:

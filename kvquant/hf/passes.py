@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from torch import Tensor
 
 from kvquant.hf.deferred import Deferred
+from kvquant.hf.layers import QuantLayer
 from kvquant.hf.pool import BatchPool, PoolPass
-
-if TYPE_CHECKING:
-    from kvquant.hf.cache import QuantLayer
 
 
 class ForwardPass:
-    def __init__(self, pools: list[BatchPool]) -> None:
-        self._pools = pools
+    def __init__(self, pools: list[BatchPool], compiled: bool = False) -> None:
+        """Compiled code cannot undo a pass that fails, so the cache's next call does."""
+        self._pools, self.compiled = pools, compiled
         self.new: dict[QuantLayer, tuple[Tensor, Tensor]] = {}  # keys and values that attention has not yet taken
         self.updated: QuantLayer | None = None  # the layer whose keys the next attention call is about
-        self.served = 0
+        self.served = self.dense_calls = 0
         for pool in pools:
             pool.current = PoolPass()
 
@@ -49,7 +46,9 @@ class ForwardPass:
         )
 
     def attended(self, layer: QuantLayer) -> None:
-        del self.new[layer]
+        if layer.owner.last_reader == layer.number:
+            del self.new[layer.owner]
+        self.updated = None
         self.served += 1
 
     def keep(self) -> None:

@@ -31,53 +31,80 @@ class PoolPass:
 
 
 class BatchPool:
-    """The layers that have one window and one device. Padding is never stored: it would distort a page's scales."""
+    """The layers that have one shape, window and device. Padding is never stored: it would distort a page's scales."""
 
-    def __init__(self, formats: list[FormatSpec], window: int | None, backend: str | None) -> None:
-        self.formats, self.window, self._backend = formats, window, backend
+    def __init__(self, window: int | None, chunked: bool, max_cache_len: int | None, backend: str | None) -> None:
+        """With `chunked`, the window is a fixed chunk of positions."""
+        self.window, self.chunked, self.max_cache_len, self._backend = window, chunked, max_cache_len, backend
+        self.formats: list[FormatSpec] = []
+        self.reads_from: list[int | None] = []
         self.cache: PagedQuantCache | None = None
         self.rows: list[int] = []  # a sequence for each row of the batch
         self.real: NDArray[np.bool_] = np.ones((0, 0), bool)  # [batch, positions]: which ones are stored
         self.current = PoolPass()
-        self._rollback, self._context = ROLLBACK, 0
+        self.rollback, self._context = ROLLBACK, 0
+
+    def add_layer(self, format: FormatSpec, reads_from: int | None) -> int:
+        self.formats.append(format)
+        self.reads_from.append(reads_from)
+        return len(self.formats) - 1
 
     @property
     def paged(self) -> PagedQuantCache:
         assert self.cache is not None, "the pool has had no forward pass"
         return self.cache
 
+    @property
+    def needs_deeper_rollback(self) -> bool:
+        return self.window is not None and self.rollback != DRAFT_ROLLBACK
+
     def allow_drafts(self) -> None:
-        if self.window is not None and self._rollback != DRAFT_ROLLBACK:
+        if self.needs_deeper_rollback:
             if self.cache is not None:
                 self.cache.grow(max_rollback=DRAFT_ROLLBACK)
-            self._rollback = DRAFT_ROLLBACK
+            self.rollback = DRAFT_ROLLBACK
 
-    def begin(self, real: NDArray[np.bool_], like: Tensor) -> None:
-        """Start a step for new values `like` [batch, KV heads, tokens, head_dim], of which `real` are not padding."""
+    def _context_for(self, positions: int) -> int:
+        """Without a bound, the page table grows with the batch's length."""
+        if self.max_cache_len is None:
+            return max(positions, min(2 * positions + PAGE, MAX_CONTEXT))
+        if positions > self.max_cache_len:
+            raise ValueError(f"the cache may hold max_cache_len={self.max_cache_len} positions, got {positions}")
+        return self.max_cache_len
+
+    def allocate(self, real: NDArray[np.bool_], like: Tensor) -> PagedQuantCache:
+        """Room for the `real` positions of values `like` [batch, KV heads, tokens, head_dim]."""
         batch, heads, _, head_dim = like.shape
-        counts = real.sum(1).tolist()
-        positions = self.real.shape[1] + real.shape[1]
-        context = max(positions, min(2 * positions + PAGE, MAX_CONTEXT))  # the page table grows with the batch's length
-        if self.cache is not None and positions > self._context:
+        self._context = self._context_for(real.shape[1])
+        self.cache = PagedQuantCache(
+            len(self.formats),
+            heads,
+            head_dim,
+            self.formats,
+            max_tokens=int(real.sum()) + PAGE * batch if self.max_cache_len is None else batch * self.max_cache_len,
+            max_seqs=batch,
+            max_context=self._context,
+            window=None if self.chunked else self.window,
+            attention_chunk=self.window if self.chunked else None,
+            reads_from=self.reads_from,
+            max_rollback=self.rollback,
+            dtype=like.dtype,
+            device=like.device,
+            backend=self._backend,
+        )
+        return self.cache
+
+    def begin(self, real: NDArray[np.bool_], like: Tensor | None = None) -> None:
+        """Start a step whose positions [batch, tokens] are `real` or padding. The first step needs its values."""
+        if self.cache is None:
+            assert like is not None
+            self.cache = self.allocate(real, like)
+            self.rows, self.real = [self.cache.add_sequence() for _ in real], real[:, :0]
+        batch, counts, positions = len(real), real.sum(1).tolist(), self.real.shape[1] + real.shape[1]
+        if positions > self._context:
+            context = self._context_for(positions)
             self.cache.grow(max_context=context)
             self._context = context
-        if self.cache is None:
-            self.cache = PagedQuantCache(
-                len(self.formats),
-                heads,
-                head_dim,
-                self.formats,
-                max_tokens=sum(counts) + PAGE * batch,
-                max_seqs=batch,
-                max_context=context,
-                window=self.window,
-                max_rollback=self._rollback,
-                dtype=like.dtype,
-                device=like.device,
-                backend=self._backend,
-            )
-            self._context = context
-            self.rows, self.real = [self.cache.add_sequence() for _ in range(batch)], real[:, :0]
         while True:
             try:
                 self.cache.begin_step(
@@ -88,7 +115,7 @@ class BatchPool:
                 size = self.cache.max_tokens
                 self.cache.grow(max_tokens=size + max(size // GROWTH, sum(counts) + PAGE * batch))
         self.current.real = real
-        self.current.packed = None if real.all() else torch.from_numpy(np.flatnonzero(real)).to(like.device)
+        self.current.packed = None if real.all() else torch.from_numpy(np.flatnonzero(real)).to(self.cache.device)
 
     def keep(self) -> None:
         if self.current.real is not None:
@@ -103,20 +130,24 @@ class BatchPool:
             self.cache.abort_step()
         self.current = PoolPass()
 
-    def _pack(self, x: Tensor) -> Tensor:
+    def pack(self, x: Tensor) -> Tensor:
         """[batch, heads, tokens, head_dim] to the cache's rows. In decoding, each operation saved here shows."""
         tokens = x.select(2, 0) if x.shape[2] == 1 else x.transpose(1, 2).flatten(0, 1)
-        if tokens.dtype != self.paged.dtype:
-            tokens = tokens.to(self.paged.dtype)
+        if tokens.dtype != self.paged.dtype or tokens.device != self.paged.device:
+            tokens = tokens.to(self.paged.device, self.paged.dtype)
         return tokens if self.current.packed is None else tokens[self.current.packed]
 
+    def _own(self, index: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """A layer that reads another's keys is called without."""
+        return (self.pack(k), self.pack(v)) if self.reads_from[index] is None else (None, None)
+
     def store(self, index: int, q: Tensor | None, k: Tensor, v: Tensor) -> None:
-        self.paged.layers[index].store(self._pack(k), self._pack(v), q=None if q is None else self._pack(q))
+        self.paged.layers[index].store(*self._own(index, k, v), q=None if q is None else self.pack(q))
 
     def attend(self, index: int, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-        """[batch, tokens, heads, head_dim] from inputs [batch, heads, tokens, head_dim]."""
+        """[batch, tokens, heads, head_dim] on the pool's device, from inputs [batch, heads, tokens, head_dim]."""
         batch, heads, tokens, head_dim = q.shape
-        out: Tensor = self.paged.layers[index](self._pack(q), self._pack(k), self._pack(v), **options)
+        out: Tensor = self.paged.layers[index](self.pack(q), *self._own(index, k, v), **options)
         if self.current.packed is None:
             return out.view(batch, tokens, heads, head_dim)
         out = (
@@ -131,19 +162,25 @@ class BatchPool:
             out[ended, -1] = self.paged.layers[index].query_stored(last, seqs, **options)
         return out
 
-    def window_counts_padding(self) -> bool:
-        """Whether padding after a row's first token lies in a window that hides some of the row.
+    def obstacle(self, new: NDArray[np.bool_]) -> str | None:
+        """Why the kernels cannot serve a step with these `new` positions."""
+        if self._window_counts_padding(new):
+            return "there is padding after the first token, inside a sliding window or a chunk"
+        if not new[:, -1].all() and any(lender is not None for lender in self.reads_from):
+            return "a row ends in padding, and some layers read another layer's keys"
+        return None
+
+    def _window_counts_padding(self, new: NDArray[np.bool_]) -> bool:
+        """Whether padding after a row's first token moves the start of a window that hides some of the row.
 
         transformers counts such positions against the window. The kernels count stored tokens.
         """
-        assert self.current.real is not None
         if self.window is None:
             return False
-        near = np.concatenate([self.real[:, -self.window :], self.current.real], 1)
+        near = np.concatenate([self.real if self.chunked else self.real[:, -self.window :], new], 1)
         if near.all():
             return False
-        real = np.concatenate([self.real, self.current.real], 1)
-        started = np.logical_or.accumulate(real, 1)
+        started = np.logical_or.accumulate(np.concatenate([self.real, new], 1), 1)
         return bool(((started[:, -near.shape[1] :] & ~near).any(1) & (started.sum(1) > self.window)).any())
 
     def past(self, index: int, start: int, like: tuple[Tensor, Tensor]) -> list[Tensor]:
@@ -162,7 +199,9 @@ class BatchPool:
             return
         wanted = [self.rows[row] for row in rows]
         if len(wanted) > self.cache.max_seqs:
-            self.cache.grow(max_seqs=len(wanted))
+            self.cache.grow(
+                max_seqs=len(wanted), max_tokens=max(self.cache.max_tokens, len(wanted) * (self.max_cache_len or 0))
+            )
         uses = Counter(wanted)
         for seq in self.rows:
             if not uses[seq]:

@@ -117,7 +117,9 @@ def summarize(name: str, scores: Tensor, cache: Any, observers: list[LayerErrors
     }
     bits = page_bits = 16.0 if name == CONTROL else None
     if isinstance(cache, QuantCache):
-        records = [layer.storage.record for pool in cache.pools for layer in pool.paged.layers]
+        records = [
+            layer.storage.record for pool in cache.pools for layer in pool.paged.layers if not layer.role.borrows
+        ]
         if not records:
             raise NotImplementedError("kvquant can quantize none of this model's layers")
         bits = _bits_in_a_16_bit_model(cache.memory(), dtype)

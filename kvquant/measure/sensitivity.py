@@ -17,7 +17,8 @@ from kvquant.cache.paged import PagedQuantCache
 from kvquant.format import checks
 from kvquant.hf import make_cache
 from kvquant.hf.attention import dense_attention, kernel_options
-from kvquant.hf.cache import QuantLayer
+from kvquant.hf.layers import QuantLayer
+from kvquant.hf.pool import BatchPool
 from kvquant.measure.models import logits_of
 from kvquant.measure.quality import step_edges
 
@@ -58,12 +59,13 @@ class _Recorder:
 
 
 def _added_kl(
-    traffic: _Traffic, gradient: Tensor, formats: Sequence[str], window: int | None, first: int, backend: str | None
+    traffic: _Traffic, gradient: Tensor, formats: Sequence[str], pool: BatchPool, first: int, backend: str | None
 ) -> Tensor:
     """For each format, summed over the positions from `first` on. The real cache decodes as it does when scoring."""
     tokens, heads, head_dim = traffic.inputs[1].shape
     where: dict[str, Any] = {"dtype": traffic.inputs[1].dtype, "device": gradient.device, "backend": backend}
-    cache = PagedQuantCache(len(formats), heads, head_dim, list(formats), max_tokens=tokens, window=window, **where)
+    where["attention_chunk" if pool.chunked else "window"] = pool.window
+    cache = PagedQuantCache(len(formats), heads, head_dim, list(formats), max_tokens=tokens, **where)
     seq, total = cache.add_sequence(), gradient.new_zeros(len(formats), dtype=torch.float32)
     for start, end in pairwise(step_edges(first, tokens, False)):
         cache.begin_step({seq: end - start})
@@ -98,7 +100,7 @@ def layer_costs(
         for (index, traffic), gradient in zip(recorder.layers.items(), gradients, strict=True):
             layer = cache.layers[index]
             assert isinstance(layer, QuantLayer)
-            added = _added_kl(traffic, gradient, formats, layer.pool.window, first, backend)
+            added = _added_kl(traffic, gradient, formats, layer.pool, first, backend)
             totals[index] = totals.get(index, 0) + added / scored
             advance(1 / (len(windows) * len(gradients)))
 

@@ -83,7 +83,7 @@ def _context(config: Any) -> int | None:
     return stated
 
 
-def _identity(config: Any) -> dict[str, Any]:
+def identity(config: Any) -> dict[str, Any]:
     """Fields that saved sequences are compared on. A fine-tuned model has its base's."""
     names = "model_type", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"
     stated = config.to_dict()
@@ -133,7 +133,7 @@ def read_architecture(source: Any) -> Architecture:
         layers,
         hidden,
         intermediate if isinstance(intermediate, int) else 4 * hidden,
-        _identity(config),
+        identity(config),
         state_bytes=state,
         max_context=_context(per_layer[0]),
         notes=model.notes + notes,

@@ -44,7 +44,12 @@ class Attention(AttentionImpl):
         self.num_heads, self.head_size, self.scale, self.num_kv_heads = num_heads, head_size, scale, num_kv_heads
         self.kv_cache_dtype, self.window, self.attention_chunk = kv_cache_dtype, sliding_window, None
         slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
-        self.options: dict[str, Any] = {"scale": scale, "softcap": logits_soft_cap or None, "sinks": sinks, "alibi_slopes": slopes}
+        self.options: dict[str, Any] = {
+            "scale": scale,
+            "softcap": logits_soft_cap or None,
+            "sinks": sinks,
+            "alibi_slopes": slopes,
+        }
         self.readers = [self]  # of its keys, in order
         self.lent: tuple[Tensor, Tensor] | None = None  # the step's k and v, while later layers have yet to read them
         self._config, self._unknown = get_current_vllm_config(), unknown
@@ -127,7 +132,12 @@ class Attention(AttentionImpl):
             owner.lent = owner.lent if lends else None
         elif lends and key is not None and value is not None:
             self.lent = key.clone(), value.clone()  # compiled code reuses their memory after this layer
-        options = self.options | {"defer_pages": True, "lend": lends, "out": output, "scratch": crew.scratch}
+        options: dict[str, Any] = self.options | {
+            "defer_pages": True,
+            "lend": lends,
+            "out": output,
+            "scratch": crew.scratch,
+        }
         ops.attend(query, key, value, crew.layers[owner], crew.plan, **options)
         if self is crew.last:
             crew.finish()

@@ -129,7 +129,7 @@ def test_a_file_for_another_cache_is_refused(path, change, message):
 
 def test_foreign_and_future_files_are_refused(cache, path):
     tensors = {name: x.clone() for name, x in load_file(path).items()}
-    for metadata, message in (None, "saved by kvquant"), ({saved.VERSION_KEY: "4"}, "version up to 3, got '4'"):
+    for metadata, message in (None, "saved by kvquant"), ({saved.SEQUENCE.key: "4"}, "version up to 3, got '4'"):
         save_file(tensors, path, metadata)
         with pytest.raises(ValueError, match=message):
             cache.load(path)

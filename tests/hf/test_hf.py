@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 from harness import DEVICE, error
-from tiny_models import ARCHITECTURES, MIXED, tiny, tokens
+from tiny_models import ARCHITECTURES, tiny, tokens
 from transformers import DynamicCache
 
 from kvquant import PagedQuantCache
@@ -71,6 +71,25 @@ def test_chunks_through_forward_as_the_pool_grows(kind):
     cache = make_cache(model)
     assert_close(in_chunks(model, cache, ids, [70, 130, 1, 5, 293, 1]), model(ids).logits)
     assert cache.get_seq_length() == 500
+
+
+@pytest.mark.parametrize("kind", ["gemma3n_text", "gemma4_text", "llama4_text", "falcon_h1"])
+def test_exact_pages_give_eager_attention(kind):
+    """A mask that is off by one token would pass INT8's tolerance."""
+    model, ids = tiny(kind), tokens(2, 400)
+    cache = make_cache(model, "exact")
+    assert_close(in_chunks(model, cache, ids, [70, 130, 1, 5, 49, 1, 1, 142, 1]), model(ids).logits, 1e-5)
+    assert (cache.fused_calls, cache.dense_calls) == (9 * model.config.num_hidden_layers, 0)
+
+
+@pytest.mark.parametrize("kind", ["gemma4_text", "llama4_text"])
+def test_right_padding_with_shared_keys_or_chunks(kind):
+    model, ids = tiny(kind), tokens(2, 233)
+    mask = torch.ones_like(ids)
+    mask[1, 190:230] = 0
+    with pytest.warns(UserWarning, match="padding"):
+        got = in_chunks(model, make_cache(model, "exact"), ids, [230, 1, 2], mask)
+    assert_close(got[mask.bool()], model(ids, attention_mask=mask).logits[mask.bool()], 1e-5)
 
 
 def test_the_triton_kernels_serve_generate():
@@ -172,19 +191,6 @@ def test_layers_on_two_devices_get_a_pool_each(monkeypatch):
         ("diffllama", {"num_key_value_heads": 2}, "changes its keys or values"),
         ("llama", {"head_dim": 24}, "stay unquantized"),
         ("llama", {"is_causal": False}, "not plainly causal"),
-        (
-            "gemma3n_text",
-            {
-                "num_hidden_layers": 6,
-                "num_kv_shared_layers": 2,
-                "layer_types": MIXED["layer_types"] * 3,
-                "sliding_window": 150,
-                "vocab_size_per_layer_input": 97,
-                "activation_sparsity_pattern": [0.0] * 6,
-                "initializer_range": 0.02,
-            },
-            "lend their keys",
-        ),
     ],
 )
 def test_what_the_kernels_cannot_serve_is_right_with_one_warning(kind, changes, message):

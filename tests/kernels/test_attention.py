@@ -45,6 +45,10 @@ def test_ragged_decode_across_a_page_boundary(backend, fmt):
         ("fp8", 19, 1, 96, torch.float16),
         (("fp8", "int8"), 8, 1, 160, torch.bfloat16),
         ("int4", 2, 1, 256, torch.float32),
+        ("int4", 8, 1, 512, torch.bfloat16),
+        ("int8", 2, 1, 320, torch.float16),
+        ("exact", 6, 2, 80, torch.bfloat16),
+        ("exact", 2, 1, 512, torch.float32),
     ],
 )
 def test_shapes_formats_and_dtypes(backend, spec, q_heads, heads, dim, dtype):
@@ -100,6 +104,23 @@ def test_windows_in_a_pool_that_must_reuse_pages(backend, window):
     a, b = cache.add_sequence(), cache.add_sequence()
     for counts in {a: 318, b: 90}, {a: 1, b: 1}, {a: 7, b: 270}, {a: 290, b: 1}, {b: 1, a: 1}:
         checked_step(cache, counts, *peaked(cache, sum(counts.values()), group=1))
+
+
+@pytest.mark.parametrize(("spec", "size"), [("int8", 128), ("int4", 150), ("exact", 200)])
+def test_fixed_chunks_of_positions(backend, spec, size):
+    cache = make_cache(backend, spec, heads=1, dim=32, attention_chunk=size, max_seqs=2)
+    a, b = filled(cache, 2 * size - 3, 100)
+    for counts in {a: 1, b: 1}, {a: 4, b: size}, {a: size - 8, b: 1}, {a: 1, b: 20}:
+        checked_step(cache, counts, *peaked(cache, sum(counts.values()), group=1))
+
+
+def test_a_spoiled_value_in_either_half_of_a_wide_head_shows_in_the_whole_row(backend):
+    cache = make_cache(backend, heads=1, dim=512)
+    q, k, v = qkv(cache, 3)
+    v[0, 0, 5] = v[1, 0, 500] = torch.inf
+    out = step(cache, dict.fromkeys(filled(cache, 0, 0, 0), 1), q, k, v)
+    assert out[:2].isnan().all()
+    assert out[2].isfinite().all()
 
 
 def test_an_attention_sink_does_not_drown_the_other_values(backend, fmt):

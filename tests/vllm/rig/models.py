@@ -1,0 +1,87 @@
+"""Tiny models with random weights. Their vocabulary is small, so that drafts are sometimes right."""
+
+import torch
+import transformers
+
+SIZES = {"vocab_size": 16, "hidden_size": 128, "intermediate_size": 64, "max_position_embeddings": 32768}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
+COMMON = SIZES | HEADS | {"initializer_range": 0.08, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}
+SLIDING, FULL = "sliding_attention", "full_attention"
+CONFIGS = {
+    "plain": ("qwen3", {"num_hidden_layers": 2}),
+    "draft": ("qwen3", {"num_hidden_layers": 1, "head_dim": 48}),
+    "options": ("qwen3", {"num_hidden_layers": 6}),
+    "deep": ("qwen3", {"num_hidden_layers": 32, "head_dim": 128}),
+    "windows": (
+        "qwen3",
+        {
+            "num_hidden_layers": 3,
+            "use_sliding_window": True,
+            "sliding_window": 100,
+            "layer_types": [SLIDING, FULL, SLIDING],
+        },
+    ),
+    "gemma4": (
+        "gemma4_text",
+        {
+            "num_hidden_layers": 4,
+            "layer_types": [SLIDING, FULL] * 2,
+            "sliding_window": 100,
+            "num_kv_shared_layers": 2,
+            "global_head_dim": 512,
+            "hidden_size_per_layer_input": 0,
+        },
+    ),
+    "qwen3_5": (
+        "qwen3_5_text",
+        {
+            "num_hidden_layers": 2,
+            "layer_types": ["linear_attention", FULL],
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2,
+            "linear_key_head_dim": 64,
+            "linear_value_head_dim": 64,
+        },
+    ),
+}
+
+
+def save(name, folder):
+    kind, fields = CONFIGS[name]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **COMMON | fields)
+    model = transformers.AutoModelForCausalLM.from_config(config).bfloat16()
+    if name == "gemma4":  # it does not scale its scores, and random ones would be far sharper than trained ones
+        for layer in model.model.layers:
+            layer.self_attn.q_norm.weight.data.fill_(layer.self_attn.head_dim**-0.5)
+    model.save_pretrained(folder / name)
+    return str(folder / name)
+
+
+def give_each_layer_an_option():
+    """The models that really have these need kernels that the CUDA wheel lacks on a CPU."""
+    from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
+    from vllm.model_executor.models import qwen3
+    from vllm.model_executor.models.utils import extract_layer_index
+
+    def layer(heads, head_dim, scale, *, prefix, num_kv_heads, cache_config, **unused):
+        common = {"num_kv_heads": num_kv_heads, "cache_config": cache_config}
+        index = extract_layer_index(prefix)
+        if index == 0:
+            return ChunkedLocalAttention(heads, head_dim, scale, 128, prefix=prefix, **common)
+        options = {
+            1: {"sinks": torch.linspace(2, 6, heads), "per_layer_sliding_window": 70},
+            2: {"logits_soft_cap": 1.0},
+            3: {"alibi_slopes": [0.3, 0.1, 0.01, 0.001]},
+            4: {"kv_sharing_target_layer_name": prefix.replace("layers.4", "layers.2")},
+        }
+        return Attention(heads, head_dim, scale, prefix=prefix, **options.get(index, {}), **common)
+
+    qwen3.Attention = layer
+
+
+def skip_linear_attention():
+    """The same holds for it. Its blocks are still allocated, which is what the pages must live beside."""
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+
+    gdn_attention._cpu_gdn_attention_nonspec = lambda *args, **kwargs: None
