@@ -17,6 +17,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 TESTS = [f"tests/kernels/test_{name}.py" for name in ("attention", "chunks", "codec", "faults", "graphs", "rounding")]
+TESTS.append("tests/ops/test_engines.py")
 
 
 def main() -> None:

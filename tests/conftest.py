@@ -1,3 +1,4 @@
+import importlib
 import os
 
 import pytest
@@ -9,6 +10,7 @@ from kvquant.kernels import backends
 
 if not torch.cuda.is_available() and "KVQUANT_SIMULATED_ARCH" not in os.environ:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+    importlib.import_module("quick_interpreter").install()
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -19,7 +21,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that start compilers or whole scripts")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("slow: pass --slow")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     torch.manual_seed(0)

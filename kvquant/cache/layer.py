@@ -60,7 +60,7 @@ class Layer:
 
     def own_options(self, options: Options) -> Options:
         """A group may hold sliding windows and fixed chunks of one size. Its plan then covers both."""
-        return options._replace(aligned=True) if self.role.aligned else options
+        return options._replace(aligned=1) if self.role.aligned else options
 
     def _borrowed(self, k: Any, v: Any) -> tuple[Tensor | None, Tensor | None]:
         if k is not None or v is not None:

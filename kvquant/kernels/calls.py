@@ -96,7 +96,7 @@ class Options(NamedTuple):
     scale: Any
     softcap: Any
     window: Any
-    aligned: Any  # True if the window does not slide, but starts at a multiple of its size
+    aligned: Any  # 1 if the window starts at a multiple of its size. Triton's interpreter takes no bool
     sinks: Any
     slopes: Any
 

@@ -136,7 +136,7 @@ _LAYER_SCHEMA = f"Tensor(a!) pages, Tensor(b!) recent, {_SHARED_SCHEMA}"
 # Library.define costs about 2 us a call, against 20 to 35 us for a mutating custom_op.
 _library = torch.library.Library("kvquant", "DEF")
 _library.define(
-    f"attend(Tensor q, Tensor k, Tensor v, {_LAYER_SCHEMA}, float scale, float? softcap, int? window, bool? aligned,"
+    f"attend(Tensor q, Tensor k, Tensor v, {_LAYER_SCHEMA}, float scale, float? softcap, int? window, int? aligned,"
     " Tensor? sinks, Tensor? slopes, Tensor(d!)? scratch, bool writes, bool return_lse) -> (Tensor, Tensor)"
 )
 _library.define(f"store(Tensor? q, Tensor k, Tensor v, {_LAYER_SCHEMA}) -> ()")

@@ -82,7 +82,7 @@ def parse_options(
         q.shape[2] ** -0.5 if scale is None else checks.positive("scale", scale),
         None if softcap is None else checks.positive("softcap", softcap),
         plan.window,
-        plan.aligned or None,
+        1 if plan.aligned else None,
         None if sinks is None else _per_head("sinks", sinks, q),
         None if alibi_slopes is None else _per_head("alibi_slopes", alibi_slopes, q),
     )

@@ -89,6 +89,7 @@ def test_generate_compiles_its_step_once(options):
     assert len(graphs) == (0 if "num_beams" in options else 1)  # transformers compiles no beam search
 
 
+@pytest.mark.slow
 def test_inductor_compiles_both_kinds_of_step():
     model, ids = tiny(num_hidden_layers=1), tokens(1, 130)
     want, compiled = decode(model, prompted(model, ids[:, :126]), ids), torch.compile(model, fullgraph=True)

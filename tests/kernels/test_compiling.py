@@ -1,5 +1,6 @@
 """The kernels compiled for real GPUs, in processes without the interpreter."""
 
+import pytest
 from harness import run_python
 
 SERVING = """
@@ -63,10 +64,12 @@ with offline(90) as launches:
 """
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_and_the_decode_loop_keeps_its_budget():
     assert "every kernel compiles" in run_python("kernels/budget.py")
 
 
+@pytest.mark.slow
 def test_warming_up_compiles_the_eight_kernels_that_serving_needs():
     """Decode and the merge come in two variants each. Triton's compile hook gets each kernel as JSON."""
     assert run_python("-c", SERVING).split() == ["2", "8", "8", "8"]

@@ -15,6 +15,7 @@ def rows(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_decode_reports_missing_peers_and_carries_on(tmp_path):
     run_python(
         "benchmarks/decode.py", "--tiny", "--only", "kvquant|sdpa|flash-attention", "--out", tmp_path, interpret=True
@@ -56,6 +57,7 @@ def test_throughput_gives_both_caches_the_same_memory(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_generate(tmp_path):
     sizes = "--shapes", "1x200", "--layers", 1, "--hidden", 64, "--new-tokens", 3
     run_python("benchmarks/generate.py", *sizes, "--out", tmp_path)
@@ -71,6 +73,7 @@ def test_the_host_benchmarks_run():
 
 
 @pytest.mark.model
+@pytest.mark.slow
 def test_long_context(tmp_path):
     (tmp_path / "text").write_text(read_text(None)[:20_000], encoding="utf-8")
     options = "--model", MODEL, "--tokens", 1024, "--scored", 70, "--only", "kvquant int8$", "--out", tmp_path

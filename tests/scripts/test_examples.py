@@ -57,6 +57,7 @@ def test_real_keys_and_values_through_the_triton_kernels(llama):
 
 
 @pytest.mark.model
+@pytest.mark.slow
 def test_generate_answers_from_past_300_tokens_in_every_format():
     sections = run_python("examples/generate.py", "--new-tokens", 24).split("== ")[1:]
     assert [section.split(",")[0] for section in sections] == ["int8", "fp8", "int4"]
@@ -67,6 +68,7 @@ def test_generate_answers_from_past_300_tokens_in_every_format():
 
 
 @pytest.mark.model
+@pytest.mark.slow
 def test_offloading_does_not_change_what_the_server_answers():
     options = "examples/serve.py", "--requests", 3, "--batch", 3, "--new-tokens", 40, "--format", "int8"
     (tight, summary), (roomy, roomy_summary) = (run_python(*options, "--pool", n).split("\n\n") for n in (193, 2048))

@@ -184,7 +184,7 @@ def widen(storage: Storage, plan: Tensor, task: int, first: int, out: Tensor) ->
 def plan(target: Tensor, batch: Batch, window: int | None, aligned: bool) -> None:
     starts, ends, slots, marks, *limits = batch
     strides = slots.stride(0), 0 if marks is None else marks.stride(0)
-    args = target, starts, ends, slots, marks, len(slots), *strides, *limits, window, aligned or None
+    args = target, starts, ends, slots, marks, len(slots), *strides, *limits, window, 1 if aligned else None
     with _on(target.device):
         known = compiled.known_for((target.device, marks is None, window, aligned))
         compiled.run(compiled.find(planning.plan, known, _PLANNER, args, planning.WARPS), (1, 1, 1), *args)

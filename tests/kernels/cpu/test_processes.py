@@ -25,6 +25,7 @@ ATTENTION_TESTS = "-m", "pytest", "-q", "tests/kernels/test_attention.py", "test
 
 
 @pytest.mark.parametrize(("name", "features"), [("generic", ""), ("haswell", "+avx2,+fma,+f16c")])
+@pytest.mark.slow
 def test_other_targets(name, features, monkeypatch, tmp_path):
     if features and not torch.cpu.get_capabilities().get("avx2"):
         pytest.skip("needs AVX2")
@@ -34,6 +35,7 @@ def test_other_targets(name, features, monkeypatch, tmp_path):
     assert " passed" in run_python(*ATTENTION_TESTS)
 
 
+@pytest.mark.slow
 def test_the_loop_for_the_other_width_of_register(monkeypatch, tmp_path):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     script = f"""
@@ -58,6 +60,7 @@ print(os.wait()[1], step() == want)
     assert run_python("-c", STEP + script).split() == ["0", "True"]
 
 
+@pytest.mark.slow
 def test_a_read_only_install_compiles_once_and_again_after_an_edit(tmp_path, monkeypatch):
     package = shutil.copytree(ROOT / "kvquant", tmp_path / "kvquant", ignore=shutil.ignore_patterns("__pycache__"))
     (package / "kernels" / "cpu" / "__pycache__").touch()  # not even root can write into a file

@@ -10,6 +10,7 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 CONFIGS = {
     "plain": ("qwen3", {"num_hidden_layers": 2}),
     "draft": ("qwen3", {"num_hidden_layers": 1, "head_dim": 48}),
+    "eagle": ("llama", {"num_hidden_layers": 1}),
     "options": ("qwen3", {"num_hidden_layers": 6}),
     "deep": ("qwen3", {"num_hidden_layers": 32, "head_dim": 128}),
     "windows": (
@@ -54,7 +55,13 @@ def save(name, folder):
     if name == "gemma4":  # it does not scale its scores, and random ones would be far sharper than trained ones
         for layer in model.model.layers:
             layer.self_attn.q_norm.weight.data.fill_(layer.self_attn.head_dim**-0.5)
-    model.save_pretrained(folder / name)
+    weights = model.state_dict()
+    if name == "eagle":  # one layer without its first norm, fed with a token and the main model's state
+        weights = {
+            key.removeprefix("model."): x for key, x in weights.items() if "layers" in key and "input_" not in key
+        }
+        weights["fc.weight"] = (torch.randn(128, 256) / 16).bfloat16()
+    model.save_pretrained(folder / name, state_dict=weights)
     return str(folder / name)
 
 
