@@ -19,7 +19,7 @@ from typing import Any
 import checkout
 import torch
 from report import card_name
-from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig, QuantizedCache
+from transformers import AutoModelForCausalLM, CompileConfig, DynamicCache, LlamaConfig, QuantizedCache, StaticCache
 
 from kvquant.hf import make_cache
 from kvquant.measure.models import load_model
@@ -27,7 +27,9 @@ from kvquant.measure.timing import device_name, hardware_name
 from kvquant.ops.storage import parse_device
 
 
-def measure(model: Any, ids: torch.Tensor, make: Callable[[], Any], new_tokens: int) -> dict[str, float]:
+def measure(
+    model: Any, ids: torch.Tensor, make: Callable[[], Any], new_tokens: int, compiled: bool
+) -> dict[str, float]:
     ticks = []
 
     def tick(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -39,6 +41,11 @@ def measure(model: Any, ids: torch.Tensor, make: Callable[[], Any], new_tokens: 
         torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
     weights, cache = torch.cuda.memory_allocated() if ids.is_cuda else 0, make()
     options = {"max_new_tokens": new_tokens, "do_sample": False, "eos_token_id": None, "prefill_chunk_size": 2048}
+    if compiled and cache.is_compileable:
+        options["compile_config"] = CompileConfig(mode=None if ids.is_cpu else "reduce-overhead")
+        options["compile_config"]._compile_all_devices = True
+    if cache.is_compileable:
+        del options["prefill_chunk_size"]  # transformers would compile each chunk's shape
     start = time.perf_counter()
     model.generate(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, logits_processor=[tick], **options)
     return {
@@ -64,18 +71,23 @@ def compare(model: Any, batch: int, context: int, args: argparse.Namespace) -> I
     ids = torch.randint(model.config.vocab_size, (batch, context), device=model.device)
     caches = {"DynamicCache": partial(DynamicCache, config=model.config)}
     others = {f"kvquant {name}": partial(make_cache, model, name) for name in ("int4", "int8", "fp8")}
+    # On a GPU, or with --compile, transformers compiles the decode step of these two.
+    bound = context + args.new_tokens
+    others["kvquant int4, bounded"] = partial(make_cache, model, "int4", max_cache_len=bound)
+    others["StaticCache"] = partial(StaticCache, config=model.config, max_cache_len=bound)
     others["QuantizedCache"] = partial(QuantizedCache, "quanto", model.config)
     caches |= {name: make for name, make in others.items() if re.search(args.only, name)}
-    warm_up = ids[:, :2304] if ids.is_cuda else ids[:1, :130]  # compiles
+    warm_up = ids[:, :2304] if ids.is_cuda or args.compile else ids[:1, :130]  # compiles
     caches = {
         name: make
         for name, make in caches.items()
-        if checkout.available(name, partial(measure, model, warm_up, make, 3))
+        if checkout.available(name, partial(measure, model, warm_up, make, 3, args.compile))
     }
     if ids.is_cuda:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for each length, and slow the dense caches
     rounds = [
-        {name: measure(model, ids, make, args.new_tokens) for name, make in caches.items()} for _ in range(args.rounds)
+        {name: measure(model, ids, make, args.new_tokens, args.compile) for name, make in caches.items()}
+        for _ in range(args.rounds)
     ]
     for name in caches:
         medians = {key: statistics.median(x[name][key] for x in rounds) for key in rounds[0][name]}
@@ -91,6 +103,7 @@ def main() -> None:
     parser.add_argument("--dtype", nargs="+", default=["bfloat16"], choices=["bfloat16", "float16", "float32"])
     for name, default in ("layers", 32), ("hidden", 4096), ("new-tokens", 129), ("rounds", 1):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--compile", action="store_true", help="compile the bounded caches' steps on a CPU too")
     parser.add_argument("--only", default="", help="a regular expression for the caches to run beside DynamicCache")
     parser.add_argument("--name", default="generate", help="of the result file")
     parser.add_argument("--out", type=Path, default=checkout.RESULTS)

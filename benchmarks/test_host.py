@@ -97,6 +97,21 @@ def test_add_length_and_free(benchmark, filled):
     benchmark(lambda: (filled.length(seq := filled.add_sequence()), filled.free(seq)))
 
 
+def test_fits(benchmark, filled):
+    benchmark(filled.fits, dict.fromkeys(filled.sequences, 1))
+
+
+@pytest.mark.parametrize("tokens", [1024, 131_072])
+@pytest.mark.parametrize("call", ["publish", "add_sequence"])
+def test_prefixes(benchmark, call, tokens):
+    """The target for finding 128k tokens is 10 ms. The time includes freeing the sequence again."""
+    cache, ids = PagedQuantCache(1, 1, 32, max_tokens=tokens + 1, max_seqs=2, device="cpu"), list(range(tokens + 1))
+    cache.begin_step({(seq := cache.add_sequence()): tokens})
+    pretend_to_run(cache)
+    cache.publish(seq, ids)
+    benchmark(lambda: cache.publish(seq, ids) if call == "publish" else cache.free(cache.add_sequence(ids)))
+
+
 def test_fork_and_free(benchmark, filled):
     benchmark(lambda: filled.free(filled.fork(0)))
 

@@ -1,4 +1,4 @@
-"""Continuous batching: requests arrive and finish, share a system prompt, and are offloaded when the pool is full."""
+"""Continuous batching: requests arrive and finish, find their shared prefix, and wait when the pool is full."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ import argparse
 import random
 import time
 from collections import deque
-from dataclasses import dataclass, field
-from itertools import takewhile
+from dataclasses import dataclass
 
 from generate import STORY
 from llama import Runner, chat_tokens, load
 
-from kvquant import OutOfPagesError, PagedQuantCache, SavedSequence, dense_bytes
+from kvquant import PagedQuantCache, dense_bytes
 
 QUESTIONS = [
     "How tall is the tower?",
@@ -27,61 +26,41 @@ CHUNK = 128  # prompt tokens that one request may add to a step
 
 @dataclass
 class Request:
-    arrival: int  # the step at which it comes in
-    unfed: list[int]
+    tokens: list[int]  # the prompt, and then the answer so far
+    prompt_length: int
     budget: int
-    answer: list[int] = field(default_factory=list)
-    parked: SavedSequence | None = None
 
 
 class Server:
-    def __init__(self, runner: Runner, system: list[int], stop: int) -> None:
+    def __init__(self, runner: Runner, stop: int) -> None:
         self.runner, self.cache, self.stop = runner, runner.cache, stop
-        self.system = self.cache.add_sequence()
-        runner.step({self.system: system})
         self.waiting: deque[Request] = deque()
         self.running: dict[int, Request] = {}
-        self.full = False  # once a request is offloaded, none is admitted until another finishes
-        self.offloads = 0
+        self.reused = self.paused = 0
 
-    def admit(self) -> None:
-        while self.waiting and not self.full:
-            request = self.waiting[0]
-            try:
-                if request.parked:
-                    seq = self.cache.restore(request.parked, prefix=self.system)
-                else:
-                    seq = self.cache.fork(self.system)
-            except OutOfPagesError:
-                if not self.running:
-                    raise
-                return
-            self.running[seq], request.parked = self.waiting.popleft(), None
+    def next_tokens(self) -> dict[int, list[int]]:
+        return {seq: request.tokens[self.cache.length(seq) :][:CHUNK] for seq, request in self.running.items()}
 
     def step(self) -> None:
-        self.admit()
-        while self.running:
-            try:
-                logits = self.runner.step({seq: request.unfed[:CHUNK] for seq, request in self.running.items()})
-            except OutOfPagesError:  # nothing has changed, so make room and ask again
-                if len(self.running) == 1:
-                    raise
-                seq, newest = self.running.popitem()
-                newest.parked, self.full, self.offloads = self.cache.offload(seq), True, self.offloads + 1
-                self.waiting.appendleft(newest)
-            else:
-                return self.collect(logits.argmax(-1).tolist())
-
-    def collect(self, tokens: list[int]) -> None:
-        for (seq, request), token in zip(list(self.running.items()), tokens, strict=True):
-            request.unfed = request.unfed[CHUNK:]
-            if not request.unfed:
-                request.unfed = [token]
-                request.answer.append(token)
-                if token == self.stop or len(request.answer) == request.budget:
+        # A request comes in once no other is in its prompt, so that it finds all that they have published.
+        decoding = all(len(tokens) == 1 for tokens in self.next_tokens().values())
+        if self.waiting and decoding and len(self.running) < self.cache.max_seqs and self.cache.free_tokens:
+            seq = self.cache.add_sequence(self.waiting[0].tokens)
+            self.running[seq] = self.waiting.popleft()
+            self.reused += self.cache.length(seq)
+        while len(self.running) > 1 and not self.cache.fits({seq: len(x) for seq, x in self.next_tokens().items()}):
+            seq, newest = self.running.popitem()
+            self.cache.free(seq)  # it will find again whichever of its pages the pool can keep
+            self.waiting.appendleft(newest)
+            self.paused += 1
+        choices = self.runner.step(self.next_tokens()).argmax(-1).tolist()
+        for (seq, request), token in zip(list(self.running.items()), choices, strict=True):
+            self.cache.publish(seq, request.tokens)
+            if self.cache.length(seq) == len(request.tokens):
+                request.tokens.append(token)
+                if token == self.stop or len(request.tokens) == request.prompt_length + request.budget:
                     self.cache.free(seq)
                     del self.running[seq]
-                    self.full = False
 
 
 def main() -> None:
@@ -89,42 +68,29 @@ def main() -> None:
     parser.add_argument("--format", default="int4")
     parser.add_argument("--requests", type=int, default=12)
     parser.add_argument("--new-tokens", type=int, default=80, help="the most that a request asks for")
-    parser.add_argument("--pool", type=int, default=192, help="tokens; the default is small enough to force offloading")
+    parser.add_argument("--pool", type=int, default=256, help="tokens; the default is small enough to pause some")
     parser.add_argument("--batch", type=int, default=6)
     parser.add_argument("--max-length", type=int, default=2048, help="what a dense cache would reserve per request")
     args = parser.parse_args()
 
     model, tokenizer = load()
-    prompts = [chat_tokens(tokenizer, question, system=f"Answer from these notes. {STORY}") for question in QUESTIONS]
-    system = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*prompts, strict=False))]
-    rng = random.Random(0)
-    requests = [
-        Request(i, prompts[i % len(prompts)][len(system) :], rng.randint(args.new_tokens // 2 + 1, args.new_tokens))
-        for i in range(args.requests)
-    ]
-    cache = PagedQuantCache(
-        **model.cache_arguments(), format=args.format, max_tokens=args.pool, max_seqs=args.batch + 1
-    )
-    start = time.perf_counter()
-    server, step = Server(Runner(model, cache, graph_rows=args.batch), system, tokenizer.eos_token_id), 0
-    while step < len(requests) or server.waiting or server.running:
-        server.waiting += [request for request in requests if request.arrival == step]
+    rng, questions = random.Random(0), [QUESTIONS[i % len(QUESTIONS)] for i in range(args.requests)]
+    prompts = [chat_tokens(tokenizer, question, system=f"Answer from these notes. {STORY}") for question in questions]
+    requests = [Request(x, len(x), rng.randint(args.new_tokens // 2 + 1, args.new_tokens)) for x in prompts]
+    cache = PagedQuantCache(**model.cache_arguments(), format=args.format, max_tokens=args.pool, max_seqs=args.batch)
+    server, start = Server(Runner(model, cache, graph_rows=args.batch), tokenizer.eos_token_id), time.perf_counter()
+    server.waiting += requests
+    while server.waiting or server.running:
         server.step()
-        step += 1
     seconds = time.perf_counter() - start
 
-    for i, request in enumerate(requests):
-        print(f"{QUESTIONS[i % len(QUESTIONS)]} {tokenizer.decode(request.answer, skip_special_tokens=True)!r}")
-    config, generated = model.config, sum(len(request.answer) for request in requests)
-    held, reserved = (
-        cache.memory().allocated_bytes,
-        dense_bytes(config.layers, config.kv_heads, config.head_dim, args.max_length, args.batch),
-    )
-    print(f"\n{generated / seconds:.1f} tokens/s on {cache.device}, {step} steps, {server.offloads} offloads")
-    print(
-        f"{held / 2**20:.1f} MiB, against {reserved / 2**20:.1f} MiB"
-        f" for {args.batch} x {args.max_length} tokens reserved at 16 bits"
-    )
+    answers = [request.tokens[request.prompt_length :] for request in requests]
+    for question, answer in zip(questions, answers, strict=True):
+        print(f"{question} {tokenizer.decode(answer, skip_special_tokens=True)!r}")
+    speed, config = sum(map(len, answers)) / seconds, model.config
+    dense = dense_bytes(config.layers, config.kv_heads, config.head_dim, args.max_length, args.batch)
+    print(f"\n{speed:.1f} tokens/s on {cache.device}, {server.reused} tokens reused, {server.paused} pauses")
+    print(f"{cache.memory().allocated_bytes / 2**20:.1f} MiB, against {dense / 2**20:.1f} MiB reserved at 16 bits")
 
 
 if __name__ == "__main__":

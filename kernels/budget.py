@@ -7,6 +7,7 @@ python kernels/budget.py --grid     # counts and spills for every head shape of 
 from __future__ import annotations
 
 import argparse
+import math
 import sys
 from pathlib import Path
 
@@ -23,11 +24,13 @@ from kvquant.format.layout import PAGE
 
 BUDGETS = {"int4": 2.5, "int8": 2.9, "fp8": 3.5}  # instructions per element, at head_dim 128 under Triton 3.6
 MERGE_REGISTERS = 96
+STRAY_SPILLS = 6  # instructions, of some thousands. ptxas leaves a word or two in memory where a loop just fits
 
 
 def decode_loop(
     arch: int, format: str, q_heads: int, kv_heads: int, head_dim: int, tokens: int = 1
 ) -> dict[str, object]:
+    """Where several programs read one record, for more queries or more channels than fit one, all count."""
     launches = compile_step(arch, format, q_heads, kv_heads, head_dim, tokens)
     kernel = launches["decode"].kernel
     listing, merge = disassemble(kernel), disassemble(launches["merge"].kernel)
@@ -40,7 +43,7 @@ def decode_loop(
         "kv_heads": kv_heads,
         "head_dim": head_dim,
         "tokens": tokens,
-        "per_element": round(len(loop.instructions) * 32 / (2 * PAGE * head_dim), 2),
+        "per_element": round(len(loop.instructions) * 32 * launches["decode"].grid[1] / (2 * PAGE * head_dim), 2),
         "registers": listing.registers,
         "spills_in_loop": len(loop.matching("LDL|STL")),
         "shared_bytes": kernel.metadata.shared,
@@ -78,7 +81,7 @@ def check_launches() -> list[str]:
     faults = []
     for arch, *step in (90, "int8", 32, 8, 96, 1), (90, "int4", 64, 8, 128, 4), (86, "int4", 32, 8, 128, 1):
         launches, card = compile_step(arch, *step), CARDS[arch]
-        kernel, programs = launches["decode"]
+        kernel, programs = launches["decode"].kernel, math.prod(launches["decode"].grid)
         fitting = min(2048 // disassemble(kernel).registers, card.shared_bytes // (kernel.metadata.shared + 1024))
         if not 0.9 < programs / (card.processors * fitting) <= 1:
             faults.append(
@@ -86,6 +89,9 @@ def check_launches() -> list[str]:
             )
         if (registers := disassemble(launches["merge"].kernel).registers) > MERGE_REGISTERS:
             faults.append(f"the merge of {step} on sm_{arch} needs {registers} registers")
+    for step in ("int4", 32, 8, 256), ("int8", 32, 8, 256), ("int4", 32, 8, 128, 4), ("int4", 16, 2, 512):
+        if (spills := decode_loop(90, *step)["spills_in_loop"]) > STRAY_SPILLS:
+            faults.append(f"the decode loop of {step} has {spills} spill instructions")
     for step in ("int4/int8", 32, 8, 128), ("fp8", 32, 8, 256):
         if serializes_products(compile_step(90, *step, tokens=100, options=True)["prefill"].kernel):
             faults.append(f"the chunk kernel of {step} waits for each warp-group product")
@@ -99,6 +105,8 @@ def compile_everything() -> None:
     """
     for arch in 80, 86, 90, 100, 120:
         compile_step(arch, "fp8", head_dim=256, tokens=100, dtype=torch.float32 if arch in (86, 90) else torch.bfloat16)
+    for arch, name, dtype in (86, "int8", torch.float32), (86, "exact", torch.float32), (100, "fp8", torch.bfloat16):
+        compile_step(arch, name, 16, 2, 512, tokens=100, dtype=dtype)
     compile_step(100, "int4", tokens=100)
     compile_step(80, "int8/int4", 7, 1, 80, tokens=4, dtype=torch.float16, options=True)
     print("every kernel compiles for sm_80, sm_86, sm_90, sm_100 and sm_120")
@@ -108,7 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--grid", action="store_true")
     if parser.parse_args().grid:
-        shapes = [*((*heads, 1) for heads in (grid.MAIN, *grid.OTHER_HEADS)), (*grid.MAIN, 4)]
+        shapes = [*((*heads, 1) for heads in (grid.MAIN, *grid.OTHER_HEADS)), (*grid.MAIN, 4), (16, 2, 512, 1)]
         rows = [decode_loop(arch, name, *shape) for arch in (90, 80) for name in BUDGETS for shape in shapes]
         checkout.write_csv(checkout.RESULTS / f"instructions-triton-{triton.__version__}.csv", rows, show=True)
         return

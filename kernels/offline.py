@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -31,7 +30,7 @@ CARDS = {
 
 class Launch(NamedTuple):
     kernel: CompiledKernel
-    programs: int
+    grid: tuple[int, int, int]
 
 
 class _Driver:
@@ -115,5 +114,5 @@ def compile_step(
             )
         else:
             cache.layers[0](q, k, v)
-    launches = (Launch(call.args[0].kernel, math.prod(call.args[1])) for call in run.call_args_list)
+    launches = (Launch(call.args[0].kernel, call.args[1]) for call in run.call_args_list)
     return {launch.kernel.name: launch for launch in launches}

@@ -19,7 +19,7 @@ LAYERS = {
 
 
 def mixed(backend=None, **options):
-    options = {"max_tokens": 1024} if not options else options
+    options = options or {"max_tokens": 1024}
     return PagedQuantCache(**LAYERS, max_seqs=3, dtype=torch.float16, device=DEVICE, backend=backend, **options)
 
 

@@ -12,8 +12,14 @@ from kvquant.hf import load_cache, make_cache, save_cache
 @pytest.mark.filterwarnings("ignore:kvquant")
 @pytest.mark.parametrize(
     ("kind", "changes"),
-    [("gemma4_text", {}), ("llama4_text", {}), ("qwen3_5_text", {}), ("falcon_h1", {}), ("llama", {})]
-    + [("gemma4_text", {"global_head_dim": 24})],
+    [
+        ("gemma4_text", {}),
+        ("llama4_text", {}),
+        ("qwen3_5_text", {}),
+        ("falcon_h1", {}),
+        ("llama", {}),
+        ("gemma4_text", {"global_head_dim": 24}),
+    ],
 )
 def test_a_padded_batch_comes_back_bit_for_bit(kind, changes, tmp_path):
     model, ids, path = tiny(kind, **changes), tokens(2, 330), tmp_path / "prompt.safetensors"
@@ -44,7 +50,8 @@ def test_another_process_goes_on_from_it(tmp_path):
 import sys; sys.path.insert(0, "tests")
 import torch, tiny_models, kvquant.hf
 model = tiny_models.tiny()
-cache, ids = kvquant.hf.load_cache(model, {str(tmp_path / "prompt")!r}), torch.tensor({ids.tolist()}, device=model.device)
+cache = kvquant.hf.load_cache(model, {str(tmp_path / "prompt")!r})
+ids = torch.tensor({ids.tolist()}, device=model.device)
 print(model.generate(ids, past_key_values=cache, max_new_tokens=9)[0].tolist())
 """
     assert run_python("-c", script).strip() == str(

@@ -1,5 +1,6 @@
 """`vllm serve` on 127.0.0.1, with real requests."""
 
+import csv
 import json
 import os
 import signal
@@ -10,7 +11,7 @@ import time
 import urllib.request
 
 import pytest
-from harness import MODEL
+from harness import MODEL, ROOT
 
 pytestmark = [pytest.mark.vllm, pytest.mark.model]
 
@@ -58,3 +59,25 @@ def test_smollm2_answers_from_a_cached_prefix(server):
     assert ("yellow" in first.lower(), cached) == (True, 0), first
     second, cached = ask(server, "What is the name of Marta's dog?")
     assert ("Biscuit" in second, cached) == (True, 128), second
+
+
+def test_the_benchmark_runs_and_leaves_out_what_does_not_start(vllm_env, tmp_path):
+    """On a CPU, none of vLLM's own caches does."""
+    engine = json.dumps(
+        {"enforce_eager": True, "max_num_seqs": 2, "hf_overrides": {"num_hidden_layers": 8}, "load_format": "dummy"}
+    )
+    command = [
+        sys.executable,
+        ROOT / "benchmarks/serving.py",
+        MODEL,
+        "--only",
+        "nvfp4|kvquant int4",
+        "--engine",
+        engine,
+    ]
+    command += ["--context", "100", "--new-tokens", "3", "--requests", "2", "--cache-gib", "0.0625", "--out", tmp_path]
+    result = subprocess.run(command, env=vllm_env, cwd=tmp_path, capture_output=True, text=True, timeout=900)
+    assert "nvfp4 is left out" in result.stdout, result.stdout[-6000:] + result.stderr[-6000:]
+    (row,) = csv.DictReader((tmp_path / "cpu-serving.csv").read_text().splitlines())
+    assert row["cache"] == "kvquant int4"
+    assert min(float(row[name]) for name in ("capacity_tokens", "tokens_per_second", "ms_per_token")) > 0
