@@ -98,7 +98,10 @@ def _attend_pages(
     COLUMNS: tl.constexpr = SPEC.tile.columns
     SLAB: tl.constexpr = SPEC.tile.slab
     FP32: tl.constexpr = call.q.ptr.dtype.element_ty.is_fp32()
+    # The pipeline starts on up to three pages. Read one after another, their ids would cost it a wait each.
     ahead = load_page_id(call, task, first, True)
+    second = load_page_id(call, task, first + 1, first + 1 < last)
+    third = load_page_id(call, task, first + 2, first + 2 < last)
     unit, high, low = normalize_queries(load_placed_queries(call, queries, RECORD))
     high, low, q = _cut(high, RECORD.width // SLAB), _cut(low, RECORD.width // SLAB), ()
     for slab in tl.static_range((RECORD.head_dim + SLAB - 1) // SLAB):
@@ -110,10 +113,12 @@ def _attend_pages(
         acc += (empty,)
     total, zero_total = tl.zeros((8, COLUMNS), tl.float32), tl.zeros((8, COLUMNS), tl.float32)
     acc_unit = tl.zeros((COLUMNS,), tl.float32)
-    for index in tl.range(first, last, num_stages=SPEC.tile.stages):
+    for done in tl.range(0, last - first, num_stages=SPEC.tile.stages):
+        index = first + done
         # The page id is read one iteration early. Read in place, it would use up a pipeline stage.
         ptr, valid = record_ptr(call, ahead, queries.kv_head, SPEC)
-        ahead = load_page_id(call, task, index + 1, index + 1 < last)
+        known = tl.where(done == 0, second, tl.where(done == 1, third, -1))
+        ahead = load_page_id(call, task, index + 1, (done >= 2) & (index + 1 < last), known)
 
         score = page_scores(ptr, Stacked(*q[0]), 0, FP32, RECORD)
         for key_slab in tl.static_range(1, len(q)):

@@ -44,7 +44,7 @@ def attend_recent(
     HEAD_DIM: tl.constexpr = SPEC.record.head_dim
     channel = tl.arange(0, SPEC.record.width)[None, :]
     value = first_value + tl.arange(0, state.acc.shape[AXIS])[None, :]
-    q, head = load_queries(call, queries, channel, channel < HEAD_DIM), queries.kv_head
+    loaded, head = load_queries(call, queries, channel, channel < HEAD_DIM), queries.kv_head
     if options.window is not None:
         start = tl.maximum(start, first_seen(tl.min(queries.position), options))
     for first in range(start, end, TILE):
@@ -52,6 +52,8 @@ def attend_recent(
         live = position[:, None] < end
         k = load_exact(call, task, head, position[:, None], channel, live & (channel < HEAD_DIM), False, SPEC)
         v = load_exact(call, task, head, position[:, None], value, live & (value < HEAD_DIM), True, SPEC)
+        # Decode has a tile or two. First using its queries here lets one wait serve their load and those of k and v.
+        q = loaded if AXIS else tl.where(first < end, loaded, tl.zeros_like(loaded))
         score, last = _scores(q, k, position, queries, options, AXIS), tl.minimum(queries.position, end - 1)
         score = tl.where(tl.expand_dims(position, 1 - AXIS) <= tl.expand_dims(last, AXIS), score, float("-inf"))
         state = accumulate(state, score, v, 1.0, options, AXIS)

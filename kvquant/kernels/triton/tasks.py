@@ -116,10 +116,10 @@ def element_ptr(x: Strided, row: tl.tensor, head: tl.tensor, channel: tl.tensor)
 
 
 @triton.jit
-def load_page_id(call: Call, task: Task, index: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """The table's entry, or -1 past its end."""
+def load_page_id(call: Call, task: Task, index: tl.tensor, wanted: tl.tensor, other: tl.tensor = -1) -> tl.tensor:
+    """The table's entry, or `other` if it is not wanted or lies past the end."""
     ptr = call.layer.table_ptr + task.table_row.to(tl.int64) * call.table_stride + index
-    return tl.load(ptr, mask=wanted & (index < call.table_width * task.reach), other=-1)
+    return tl.load(ptr, mask=wanted & (index < call.table_width * task.reach), other=other)
 
 
 @triton.jit
