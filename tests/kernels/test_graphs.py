@@ -156,7 +156,7 @@ def test_opcheck(backend, return_lse):
     cache.begin_step({seq: 1})
     arguments = operations.flatten(backend, layer.storage, layer.plan.schedule)
     results = torch.library.opcheck(
-        torch.ops.kvquant.attend.default, (q, k, v, *arguments, 0.1, *[None] * 5, True, return_lse)
+        torch.ops.kvquant.attend.default, (q, k, v, *arguments, 0.1, *[None] * 6, True, return_lse)
     )
     assert set(results.values()) == {"SUCCESS"}
     assert set(torch.library.opcheck(torch.ops.kvquant.store.default, (q, k, v, *arguments)).values()) == {"SUCCESS"}
