@@ -38,8 +38,10 @@ def measure(
         return scores
 
     if ids.is_cuda:
-        torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
-    weights, cache = torch.cuda.memory_allocated() if ids.is_cuda else 0, make()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    weights = torch.cuda.memory_allocated() if ids.is_cuda else 0
+    cache = make()
     options = {"max_new_tokens": new_tokens, "do_sample": False, "eos_token_id": None, "prefill_chunk_size": 2048}
     if compiled and cache.is_compileable:
         options["compile_config"] = CompileConfig(mode=None if ids.is_cpu else "reduce-overhead")

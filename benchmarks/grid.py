@@ -82,6 +82,7 @@ CPU = [
     even("held out", 6, 5000, (24, 8, 96)),
     even("held out", 20, 3000, (14, 2, 64)),
     even("held out", 2, 20_000, (8, 4, 256)),
+    even("wide", 1, 32 * K, (16, 2, 512)),
     even("drafts", 1, 32_000 + 16, tokens=4),
     even("chunk", 1, 8 * K, tokens=512),
 ]

@@ -153,11 +153,12 @@ def vllm_triton(format: str, segments: int, problem: Problem) -> Built:
 
     def attend(keys: Tensor, values: Tensor, **scales: Any) -> Tensor:
         sizes = paging.starts, problem.tokens, paging.lengths, paging.longest, problem.head_dim**-0.5
+        out = torch.empty_like(q)
         unified_attention(
             q,
             keys,
             values,
-            out := torch.empty_like(q),
+            out,
             *sizes,
             True,
             (-1, -1),

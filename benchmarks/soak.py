@@ -55,7 +55,8 @@ def main() -> None:
 
     cache = PagedQuantCache(2, 1, 32, "int4", max_tokens=768, max_seqs=8, window=[100, None])
     rng, parked, tokens = random.Random(0), [], torch.randn(2, 260, 1, 32).to(cache.device, cache.dtype)
-    empty, done, readings, start = cache.memory(), Counter(), [], time.monotonic()
+    empty, start = cache.memory(), time.monotonic()
+    done, readings = Counter(), []
     for tenth in range(1, 11):
         for _ in range(operations // 10):
             (name,) = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))

@@ -63,7 +63,8 @@ def on_fork(benchmark, cache, call):
         forks.append(cache.fork(1))
 
     benchmark.pedantic(lambda: call(forks[-1]), setup=fresh, rounds=20)
-    fresh(), cache.free(forks[-1])
+    fresh()
+    cache.free(forks[-1])
 
 
 def test_decode(benchmark, filled):
@@ -94,7 +95,12 @@ def test_memory(benchmark, filled):
 
 
 def test_add_length_and_free(benchmark, filled):
-    benchmark(lambda: (filled.length(seq := filled.add_sequence()), filled.free(seq)))
+    def calls():
+        seq = filled.add_sequence()
+        filled.length(seq)
+        filled.free(seq)
+
+    benchmark(calls)
 
 
 def test_fits(benchmark, filled):
@@ -106,7 +112,8 @@ def test_fits(benchmark, filled):
 def test_prefixes(benchmark, call, tokens):
     """The target for finding 128k tokens is 10 ms. The time includes freeing the sequence again."""
     cache, ids = PagedQuantCache(1, 1, 32, max_tokens=tokens + 1, max_seqs=2, device="cpu"), list(range(tokens + 1))
-    cache.begin_step({(seq := cache.add_sequence()): tokens})
+    seq = cache.add_sequence()
+    cache.begin_step({seq: tokens})
     pretend_to_run(cache)
     cache.publish(seq, ids)
     benchmark(lambda: cache.publish(seq, ids) if call == "publish" else cache.free(cache.add_sequence(ids)))
@@ -127,6 +134,23 @@ def test_offload_and_restore(benchmark, filled):
 
 def test_save_and_load(benchmark, filled, tmp_path):
     benchmark(lambda: (filled.save(0, tmp_path / "x"), filled.free(filled.load(tmp_path / "x"))))
+
+
+@pytest.mark.parametrize("tokens", [256, 16_384])
+@pytest.mark.parametrize("call", ["save_cache", "load_cache"])
+def test_transformers_files(benchmark, call, tokens, tmp_path):
+    """INT4, with 4 layers of 2 KV heads of 128."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    from kvquant import hf
+
+    sizes = {"hidden_size": 256, "intermediate_size": 64, "num_hidden_layers": 4, "num_attention_heads": 2}
+    model, path = LlamaForCausalLM(LlamaConfig(vocab_size=64, **sizes)).eval(), tmp_path / "x"
+    cache = hf.make_cache(model, "int4")
+    with torch.no_grad():
+        model(torch.randint(64, (1, tokens)), past_key_values=cache)
+    hf.save_cache(model, cache, path)
+    benchmark(lambda: hf.save_cache(model, cache, path) if call == "save_cache" else hf.load_cache(model, path))
 
 
 @pytest.mark.parametrize("size", SIZES)

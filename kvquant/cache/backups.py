@@ -68,7 +68,9 @@ def back_up(growth: Growth, reused: list[list[int]], groups: list[LayerGroup], b
         if pages:
             targets.append((pages, [(layer, layer.storage.pages) for layer in group.layers]))
     if budgeted and targets:
-        single = [(layer, x[number]) for numbers, tensors in targets for layer, x in tensors for number in numbers]
+        single = []
+        for numbers, tensors in targets:
+            single += [(layer, x[number]) for layer, x in tensors for number in numbers]
         copies = _off_the_device([row for _, row in single])
         return [Backup(layer, row, None, copy) for (layer, row), copy in zip(single, copies, strict=True)]
     backups = []

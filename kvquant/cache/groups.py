@@ -11,7 +11,8 @@ from kvquant.cache.arguments import LayerRole
 from kvquant.cache.sequences import PageList, Sequence
 from kvquant.format.cards import Card
 from kvquant.format.sizes import CacheShape, pages_for
-from kvquant.kernels.calls import Storage
+from kvquant.kernels import operations
+from kvquant.kernels.calls import Schedule, Storage
 from kvquant.ops import storage
 from kvquant.ops.plan import Plan, write_entries
 
@@ -47,6 +48,7 @@ class LayerGroup:
         """`aligned` says that all its windows are fixed chunks. `calls` counts the layers that read its keys."""
         self.index, self.window, self.aligned, self.calls = index, window, aligned, calls
         self.layers: list[LayerState] = []
+        self._alike: list[list[LayerState]] = []  # the layers, by their shape and format
 
     def pages_of(self, sequence: Sequence) -> PageList:
         return sequence.lists[self.index]
@@ -63,6 +65,13 @@ class LayerGroup:
     def add_layers(self, shape: CacheShape, dtype: torch.dtype) -> None:
         own = [index for index, layer in enumerate(shape.layers) if layer.window == self.window]
         self.layers = [LayerState(index, self._allocate_layer(shape, index, dtype)) for index in own]
+        kinds = dict.fromkeys(shape.layers[index] for index in own)
+        self._alike = [[x for x in self.layers if shape.layers[x.index] == kind] for kind in kinds]
+
+    def write_pages(self, backend: str, schedule: Schedule) -> None:
+        """Quantize the pages that a step has filled, in one launch for all the layers that are alike."""
+        for layers in self._alike:
+            operations.write_alike_pages(backend, [layer.storage for layer in layers], schedule)
 
     def enlarge_layers(self, shape: CacheShape) -> None:
         for layer in self.layers:

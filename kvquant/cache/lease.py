@@ -114,7 +114,6 @@ class Lease:
     def finish(self) -> None:
         """Until this call, the step may be begun again."""
         for group in self._step.groups:
-            schedule = Schedule(group.plan.tensor, group.plan.workers, 1, False)
-            operations.write_pages(self._cache.backend, [layer.storage for layer in group.layers], schedule)
+            group.write_pages(self._cache.backend, Schedule(group.plan.tensor, group.plan.workers, 1, False))
         self._lengths.add_(1)
         self._steps_left.sub_(1)

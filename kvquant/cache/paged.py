@@ -305,7 +305,8 @@ class PagedQuantCache:
         if graph_rows is not None:
             check_graph_step(graph_rows, numbers)
         growth = self._allocator.plan_growth(sequences, numbers, append)
-        if growth.busy and not self._step.rows.have_room_for(growth) and (rows := self._table_rows_to_add(growth)):
+        may_be_short = growth.busy and not self._step.rows.have_room_for(growth)
+        if may_be_short and (rows := self._table_rows_to_add(growth)):
             self._resize(replace(self._allocator.shape, least_table_rows=2 * rows))
             growth = self._allocator.plan_growth(sequences, numbers, append)
         self._step.begin(growth, append, graph_rows is not None, hold, self._scratch.budgeted)

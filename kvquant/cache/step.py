@@ -14,7 +14,6 @@ from kvquant.cache.journal import Journal
 from kvquant.cache.rows import TableRows
 from kvquant.cache.sequences import Sequence
 from kvquant.format.errors import StepError
-from kvquant.kernels import operations
 
 
 class Phase(Enum):
@@ -85,9 +84,9 @@ class Step:
             self._write_pages()
 
     def _write_pages(self) -> None:
-        """One launch for all of a group's layers. No step reads a page until 32 tokens after it fills."""
+        """No step reads a page until 32 tokens after it fills."""
         for group in self.groups:
-            operations.write_pages(self._backend, [layer.storage for layer in group.layers], group.plan.schedule)
+            group.write_pages(self._backend, group.plan.schedule)
         self._pages_due = self.phase is GRAPH  # which may be replayed again, on other inputs
 
     def _reset_turns(self) -> None:

@@ -164,7 +164,11 @@ class QuantCache(Cache):
 
     def unquantize(self, pool: BatchPool) -> None:
         for layer in self.readers.values():
-            if layer.pool is pool and self.borrowers.pop(layer.number, None) is None:
+            if layer.pool is not pool:
+                continue
+            if layer.number in self.borrowers:
+                del self.borrowers[layer.number]
+            else:
                 self.layers[layer.number] = layer.unquantized()
 
     def require_sound(self) -> None:
@@ -280,7 +284,8 @@ class QuantCache(Cache):
         self._leave_device()
         for part in *self.stock, *self.pools:
             part.reset()
-        self.current, self.on_device, self.traceable, self._unsound = None, None, False, False
+        self.current = self.on_device = None
+        self.traceable = self._unsound = False
 
     def offload(self, layer_idx: int, only_non_sliding: bool = True) -> None:
         raise NotImplementedError("a kvquant cache does not offload layers")

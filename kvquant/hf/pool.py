@@ -150,11 +150,9 @@ class BatchPool:
         out: Tensor = self.paged.layers[index](self.pack(q), *self._own(index, k, v), **options)
         if self.current.packed is None:
             return out.view(batch, tokens, heads, head_dim)
-        out = (
-            out.new_zeros(batch * tokens, heads, head_dim)
-            .index_copy_(0, self.current.packed, out)
-            .unflatten(0, (batch, tokens))
-        )
+        padded = out.new_zeros(batch * tokens, heads, head_dim)
+        padded[self.current.packed] = out
+        out = padded.unflatten(0, (batch, tokens))
         assert self.current.real is not None
         if ended := np.flatnonzero(~self.current.real[:, -1]).tolist():
             # `generate` samples from the last position even where it is padding. That query sees all of its row.
@@ -225,4 +223,5 @@ class BatchPool:
         self.real = self.real[:, :positions]
 
     def reset(self) -> None:
-        self.cache, self.rows, self.real, self.current = None, [], np.ones((0, 0), bool), PoolPass()
+        self.cache, self.rows = None, []
+        self.real, self.current = np.ones((0, 0), bool), PoolPass()

@@ -69,11 +69,15 @@ def write_pages(backend: str, storages: Sequence[Storage], schedule: Schedule) -
         else:
             alike.append([storage])
     for group in alike:
-        if torch.compiler.is_compiling():
-            _, _, *shared = flatten(backend, group[0], schedule)
-            torch.ops.kvquant.write_pages([x.pages for x in group], [x.recent for x in group], *shared)
-        else:
-            backends.write_pages(backend, group, schedule)
+        write_alike_pages(backend, group, schedule)
+
+
+def write_alike_pages(backend: str, storages: Sequence[Storage], schedule: Schedule) -> None:
+    if torch.compiler.is_compiling():
+        _, _, *shared = flatten(backend, storages[0], schedule)
+        torch.ops.kvquant.write_pages([x.pages for x in storages], [x.recent for x in storages], *shared)
+    else:
+        backends.write_pages(backend, storages, schedule)
 
 
 def _are_alike(a: Storage, b: Storage) -> bool:

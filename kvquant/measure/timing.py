@@ -45,7 +45,7 @@ def hardware_name(device: torch.device) -> str:
         return device_name(device)
     about, threads = torch.cpu.get_capabilities(), torch.get_num_threads()
     name = about.get("cpu_name") or about["architecture"]
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {threads} thread{'s' * (threads > 1)}"
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {threads} thread{'s' if threads > 1 else ''}"
 
 
 def _event_sampler(workload: Workload, steps: int) -> Callable[[], float]:

@@ -98,7 +98,8 @@ def _shapes(kind: LayerKind, on_gpu: bool) -> dict[str, Shape]:
 
 
 def _trials(step: _Step, batch: int, field: str, candidates: list[Settings], device: torch.device) -> Iterator[Trial]:
-    want, once = step.first_sequence("reference", None, 1), {} if device.type == "cuda" else {"steps": 1, "samples": 1}
+    want = step.first_sequence("reference", None, 1)
+    once = {} if device.type == "cuda" else {"steps": 1, "samples": 1}
     outputs: list[Tensor | str] = []
     for chosen in candidates:
         try:
@@ -108,10 +109,12 @@ def _trials(step: _Step, batch: int, field: str, candidates: list[Settings], dev
     for chosen, got in zip(candidates, outputs, strict=True):
         if isinstance(got, str):
             yield Trial(field, getattr(chosen, field), None, got)
-        elif not (distance := float((got - want).norm() / want.norm())) <= MOST_ERROR:
-            yield Trial(field, getattr(chosen, field), None, f"its result is {distance:.2g} away from the reference's")
-        else:
+            continue
+        distance = float((got - want).norm() / want.norm())
+        if distance <= MOST_ERROR:
             yield Trial(field, getattr(chosen, field), measure(step.workload(chosen), device, **once).median)
+        else:  # or NaN
+            yield Trial(field, getattr(chosen, field), None, f"its result is {distance:.2g} away from the reference's")
 
 
 def winner(trials: list[Trial]) -> Trial:

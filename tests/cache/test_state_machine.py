@@ -176,7 +176,10 @@ class Machine(RuleBasedStateMachine):
         assert_accounts_add_up(self.cache)
 
 
-@pytest.mark.parametrize(("backend", "examples", "steps"), [("reference", 80, 50), ("cpu", 50, 50), ("triton", 4, 20)])
+@pytest.mark.parametrize(
+    ("backend", "examples", "steps"),
+    [("reference", 80, 50), ("cpu", 50, 50), pytest.param("triton", 4, 20, marks=pytest.mark.slow)],
+)
 def test_state_machine(backend, examples, steps):
     if backend == "cpu" and torch.cuda.is_available():
         pytest.skip("the tests' tensors are on the GPU")

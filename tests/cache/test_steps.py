@@ -10,7 +10,7 @@ import pytest
 import torch
 from harness import add, checked_step, contents, make_cache, qkv, same, snapshot, step, store
 
-from kvquant import OutOfPagesError, StepError, ops
+from kvquant import OutOfPagesError, StepError
 from kvquant.format.layout import Header
 from kvquant.kernels import backends, operations
 from kvquant.ops import plan as plans
@@ -97,7 +97,7 @@ def test_host_calls_are_refused_under_capture_and_a_captured_layer_has_stored_no
     capturing.return_value = False
     cache.begin_step({seq: 1}, graph_rows=1)
     capturing.return_value = True
-    with mock.patch.object(ops.stateless.backends, "store"):
+    with mock.patch.object(backends, "store"):
         cache.layers[0].store(*qkv(cache, 1)[1:])
     capturing.return_value = False
     assert len(cache.layers[0].read(seq)[0]) == 5

@@ -38,6 +38,7 @@ def launched_settings():
     return run.call_args_list[0].args[0].spec.tile
 
 
+@pytest.mark.slow
 def test_caches_use_what_the_command_found(card, tmp_path, monkeypatch):
     usual = settings.defaults(KIND, card)
     assert launched_settings() == usual.narrow

@@ -14,7 +14,7 @@ MODELS = ["gpt2", "pythia-410m", "pythia-1.4b", "smollm2-135m-instruct", "smollm
 
 def result(file, column, **where):
     rows = csv.DictReader((ROOT / "benchmarks" / "results" / f"{file}.csv").read_text(encoding="utf-8").splitlines())
-    return [float(row[column]) for row in rows if all(row[name] == str(value) for name, value in where.items())][0]
+    return next(float(row[column]) for row in rows if all(row[name] == str(value) for name, value in where.items()))
 
 
 def smaller(spec):

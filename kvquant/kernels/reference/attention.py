@@ -48,7 +48,8 @@ def _attend_sequence(
     peak = q.new_full((*q.shape[:3], 1), torch.finfo(torch.float32).min)
     total, acc = torch.zeros_like(peak), torch.zeros_like(q)
     if options.sinks is not None:
-        peak = torch.maximum(peak, sink := options.sinks.float().view(len(q), 1, -1, 1) / options.scale)
+        sink = options.sinks.float().view(len(q), 1, -1, 1) / options.scale
+        peak = torch.maximum(peak, sink)
         total = ((sink - peak) * options.scale).exp()
     for k, v, start in blocks:
         tile = max(16, SCORES // (k.shape[1] * q.shape[0] * q.shape[2]))

@@ -159,14 +159,15 @@ def write(inputs: Inputs, storage: Storage, schedule: Schedule, counts: bool) ->
 
 
 def write_pages(storages: Sequence[Storage], schedule: Schedule) -> None:
-    table, spec = storages[0].table, spec_for(_geometry(storages[0]))
+    table, spec, bounds = storages[0].table, spec_for(_geometry(storages[0])), _bounds(storages[0])
+    device = table.device
     for start in range(0, len(storages), LAYERS_PER_LAUNCH):
         pages, recent, _, _ = zip(*storages[start : start + LAYERS_PER_LAUNCH], strict=True)
-        args = pages, recent, schedule.plan, table, *_bounds(storages[0])
-        alignments = bytes(x.data_ptr() & 15 for x in (*pages, *recent, schedule.plan, table))
-        turns = min(len(table), -(-4 * devices.card_of(table.device).processors // (spec.kv_heads * len(pages))))
-        with _on(table.device):
-            known = compiled.known_for((table.device, recent[0].dtype, alignments))
+        args = pages, recent, schedule.plan, table, *bounds
+        alignments = bytes([x.data_ptr() & 15 for x in (*pages, *recent, schedule.plan, table)])
+        turns = min(table.shape[0], -(-4 * devices.card_of(device).processors // (spec.kv_heads * len(pages))))
+        with _on(device):
+            known = compiled.known_for((device, recent[0].dtype, alignments))
             kernel = compiled.find(writing.write_pages, known, spec, args, _write_warps(spec.record), **_UNFUSED)
             compiled.run(kernel, (spec.kv_heads, len(pages), turns), *args)
 
