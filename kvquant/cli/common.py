@@ -23,7 +23,7 @@ COUNT_HELP = "k is 1,024 and M is 1,048,576."
 Formats = Annotated[
     list[str] | None,
     typer.Option(
-        "--format", help="int8, fp8, int4, or keys/values such as int8/int4. Repeat it for several. Default: all three."
+        "--format", help="int8, fp8, int4 (by default all three), exact, or keys/values such as int8/int4. Repeatable."
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]

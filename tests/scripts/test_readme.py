@@ -28,8 +28,8 @@ def decode(batch, context, tokens=1):
     return [result("cpu-decode", "speed_against_sdpa", **shape, kernel="kvquant", format=spec) for spec in FORMATS]
 
 
-def generate(file, batch):
-    return [result(f"cpu-generate-{file}", "speed_against_dynamic", batch=batch, cache="kvquant int4")]
+def generate(file, batch, cache="kvquant int4"):
+    return [result(f"cpu-generate-{file}", "speed_against_dynamic", batch=batch, cache=cache)]
 
 
 def errors(spec):
@@ -50,6 +50,7 @@ def test_every_figure_of_the_table_is_a_measured_one():
         decode(32, 512),
         decode(1, 8192, 512),
         generate("short", 1),
+        generate("compiled", 1, "kvquant int4, bounded"),
         generate("long", 8),
         [min(errors(spec)) for spec in FORMATS],
         [max(errors(spec)) for spec in FORMATS],
