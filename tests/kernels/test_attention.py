@@ -46,7 +46,7 @@ def test_ragged_decode_across_a_page_boundary(backend, fmt):
         (("fp8", "int8"), 8, 1, 160, torch.bfloat16),
         ("int4", 2, 1, 256, torch.float32),
         ("int4", 8, 1, 512, torch.bfloat16),
-        ("int8", 2, 1, 320, torch.float16),
+        ("int8", 2, 1, 320, torch.float32),
         ("exact", 6, 2, 80, torch.bfloat16),
         ("exact", 2, 1, 512, torch.float32),
     ],

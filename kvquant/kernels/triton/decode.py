@@ -23,7 +23,7 @@ from kvquant.kernels.triton.codec import (
 )
 from kvquant.kernels.triton.exact import attend_exact_pages, attend_recent
 from kvquant.kernels.triton.folding import Stacked, page_scores, stack_queries
-from kvquant.kernels.triton.numerics import FP32_MAX, all_within, fma_now, nan_unless, power_of_two
+from kvquant.kernels.triton.numerics import FP32_MAX, all_within, cut, fma_now, nan_unless, power_of_two
 from kvquant.kernels.triton.overlap import let_next_start, wait_for_previous
 from kvquant.kernels.triton.softmax import (
     Queries,
@@ -54,17 +54,6 @@ UNIT_TOKENS = tl.constexpr(layout.UNIT_TOKENS)
 def _fold(x: tl.tensor) -> tl.tensor:
     """[rows, queries] to [8, queries]: adds only what one thread holds, leaving the shuffles until after the loop."""
     return tl.sum(tl.reshape(x, (x.shape[0] // 8, 8, x.shape[1])), 0)
-
-
-@triton.jit
-def _cut(x: tl.tensor, SLABS: tl.constexpr) -> tl.tuple:
-    """[rows, channels] to SLABS tiles that lie side by side."""
-    if SLABS == 1:
-        slabs = (x,)
-    else:
-        left, right = tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
-        slabs = _cut(left, SLABS // 2) + _cut(right, SLABS // 2)
-    return slabs
 
 
 @triton.jit
@@ -103,7 +92,7 @@ def _attend_pages(
     second = load_page_id(call, task, first + 1, first + 1 < last)
     third = load_page_id(call, task, first + 2, first + 2 < last)
     unit, high, low = normalize_queries(load_placed_queries(call, queries, RECORD))
-    high, low, q = _cut(high, RECORD.width // SLAB), _cut(low, RECORD.width // SLAB), ()
+    high, low, q = cut(high, RECORD.width // SLAB), cut(low, RECORD.width // SLAB), ()
     for slab in tl.static_range((RECORD.head_dim + SLAB - 1) // SLAB):
         q += (stack_queries(unit, high[slab], low[slab]),)
 

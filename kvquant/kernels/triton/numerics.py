@@ -75,3 +75,14 @@ def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     else:
         c = tl.dot(a, b)
     return c
+
+
+@triton.jit
+def cut(x: tl.tensor, SLABS: tl.constexpr) -> tl.tuple:
+    """[rows, channels] to SLABS tiles that lie side by side."""
+    if SLABS == 1:
+        slabs = (x,)
+    else:
+        left, right = tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
+        slabs = cut(left, SLABS // 2) + cut(right, SLABS // 2)
+    return slabs

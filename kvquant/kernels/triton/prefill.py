@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from kvquant.kernels.calls import Options
-from kvquant.kernels.triton.arguments import PAGE, SHORT_STEP, Call, Outputs, Pointers, Strided
+from kvquant.kernels.triton.arguments import PAGE, SHORT_STEP, SPAN, Call, Outputs, Pointers, Strided
 from kvquant.kernels.triton.codec import (
     code_scale,
     load_key_codes,
@@ -22,7 +22,7 @@ from kvquant.kernels.triton.codec import (
     rotation_matrix,
 )
 from kvquant.kernels.triton.exact import attend_exact_pages, attend_recent
-from kvquant.kernels.triton.numerics import multiply_add, nan_unless, power_of_two, split_fp16
+from kvquant.kernels.triton.numerics import cut, multiply_add, nan_unless, power_of_two, split_fp16
 from kvquant.kernels.triton.softmax import (
     Queries,
     Softmax,
@@ -53,14 +53,24 @@ def _whole_codes(unpacked: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _page_scores(
-    ptr: tl.tensor, q: tl.tensor, q_low: tl.tensor, matrix: tl.tensor, FP32: tl.constexpr, SPEC: tl.constexpr
+    ptr: tl.tensor,
+    q: tl.tensor,
+    q_low: tl.tensor,
+    matrix: tl.tensor,
+    FIRST: tl.constexpr,
+    FP32: tl.constexpr,
+    SPEC: tl.constexpr,
 ) -> tl.tensor:
-    """[queries, tokens]. The zeros stay out of the fp16 keys, where an offset of hundreds would drown them."""
+    """[queries, tokens], over q's channels, which start at FIRST.
+
+    The zeros stay out of the fp16 keys, where an offset of hundreds would drown them.
+    """
     RECORD: tl.constexpr = SPEC.record
-    zero, gain, step = load_key_scales(ptr, 0, RECORD.width, SPEC.tile.warps, RECORD)
+    END: tl.constexpr = FIRST + q.shape[1]
+    zero, gain, step = load_key_scales(ptr, FIRST, END, SPEC.tile.warps, RECORD)
     step_unit, step = _normalized(step)
     gain_unit, gain = _normalized(gain)
-    code = load_key_codes(ptr, 0, RECORD.width, RECORD)
+    code = load_key_codes(ptr, FIRST, END, RECORD)
     code = _whole_codes(code, code_scale(False, RECORD)[:, None]) - RECORD.keys.mid
     stepped = code * step[None, :]
     rotated = rotate_fast(stepped, matrix)
@@ -68,7 +78,7 @@ def _page_scores(
         rotated += rotate_fast(multiply_add(code, step[None, :], -stepped), matrix)
     k, k_low = split_fp16(rotated * gain.to(tl.float32)[None, :])
 
-    zeros = tl.broadcast_to(zero[:, None], (RECORD.width, 16))
+    zeros = tl.broadcast_to(zero[:, None], (q.shape[1], 16))
     offset, score = tl.dot(q, zeros), tl.dot(q, tl.trans(k))
     if FP32:  # a 16-bit model's own keys are rounded at least as much as k
         offset = tl.dot(q_low, zeros, offset)
@@ -92,7 +102,11 @@ def _attend_pages(
     call: Call, options: Options, task: Task, head: tl.tensor, queries: Queries, first: tl.tensor, SPEC: tl.constexpr
 ) -> Softmax:
     RECORD: tl.constexpr = SPEC.record
+    FP32: tl.constexpr = call.q.ptr.dtype.element_ty.is_fp32()
+    # A whole page of a wide head's keys would not fit every card's shared memory.
+    SPANS: tl.constexpr = (RECORD.head_dim + SPAN - 1) // SPAN
     q_unit, q, q_low = normalize_queries(load_placed_queries(call, queries, RECORD))
+    q, q_low = cut(q, SPANS), cut(q_low, SPANS)
     matrix = rotation_matrix()
     state = empty_softmax(SPEC.tile.columns, RECORD.width, 1)
     sound = True
@@ -101,8 +115,10 @@ def _attend_pages(
         ptr, valid = record_ptr(call, ahead, head, SPEC)
         ahead = load_page_id(call, task, index + 1, index + 1 < task.paged)
         sound &= valid
-        score = _page_scores(ptr, q, q_low, matrix, call.q.ptr.dtype.element_ty.is_fp32(), SPEC) * q_unit[:, None]
-        score = apply_options(score, tl.arange(0, PAGE) + index * PAGE, queries, options, 1)
+        score = _page_scores(ptr, q[0], q_low[0], matrix, 0, FP32, SPEC)
+        for span in tl.static_range(1, SPANS):
+            score += _page_scores(ptr, q[span], q_low[span], matrix, span * SPAN, FP32, SPEC)
+        score = apply_options(score * q_unit[:, None], tl.arange(0, PAGE) + index * PAGE, queries, options, 1)
         unit, values = _page_values(ptr, RECORD)
         state = accumulate(state, score, values, unit, options, 1)
     return Softmax(state.peak, nan_unless(sound, state.total), rotate(state.acc))
