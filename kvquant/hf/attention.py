@@ -135,16 +135,18 @@ def attend(
         hidden = "the attention mask hides tokens that are already cached" if hides_tokens else None
         pool.current.obstacle = hidden or pool.obstacle(real)
 
+    queries = current.all_queries(layer, q)
     if obstacle := _obstacle(layer, module, k, v, mask, kwargs):
         cache.warn(f"{obstacle}, so such calls dequantize the cache for the model's own attention, which is slow")
         meets_stored_keys = source_of(k) == (layer.owner, 0)
         result = dense_attention(module, q, k, v, mask, eager, **kwargs)
-        pool.store(layer.index, q if meets_stored_keys else None, *new)
+        pool.store(layer.index, queries if meets_stored_keys else None, *new)
         cache.dense_calls += 1
         current.dense_calls += 1
     else:
-        out = pool.attend(layer.index, q, *new, kernel_options(kwargs))
-        out = out if layer.lender is None else out.to(q.device)
+        out = pool.attend(layer.index, queries, *new, kernel_options(kwargs))
+        if layer.lender is not None:
+            out = out[:, -q.shape[2] :].to(q.device)
         result = _NoGradient.apply(out, q, *new) if any(x.requires_grad for x in (q, *new)) else out, None
         cache.host_calls += 1
     current.attended(layer)

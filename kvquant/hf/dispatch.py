@@ -15,7 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from kvquant.hf.attention import attend
 from kvquant.hf.cache import QuantCache
-from kvquant.hf.masks import deferred_mask
+from kvquant.hf.masks import Mask
 
 NAME = "kvquant"
 
@@ -50,7 +50,7 @@ def _attention(
 
 def _mask(**arguments: Any) -> Tensor | None:
     serving = _thread.serving
-    return None if serving is not None and serving[1].traced is not None else deferred_mask(**arguments)
+    return None if serving is not None and serving[1].traced is not None else Mask(arguments).deferred()
 
 
 PreTrainedConfig.__getattribute__ = _attribute

@@ -17,7 +17,7 @@ from transformers.masking_utils import (
     sliding_window_causal_mask_function,
 )
 
-from kvquant.hf.deferred import Deferred
+from kvquant.hf.deferred import Deferred, source_of
 
 HIDDEN = -1000.0  # people also hide a position with -1e4 or -1e9
 
@@ -45,6 +45,16 @@ class Mask:
         return sdpa_mask(
             **self._arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False} | changes
         )
+
+    def of_last(self, queries: int) -> Mask:
+        """The same mask for only the last queries."""
+        dropped = max(0, self._arguments["q_length"] - queries)
+        rows = {"q_length": self._arguments["q_length"] - dropped, "q_offset": self._arguments["q_offset"] + dropped}
+        return Mask(self._arguments | rows | {"allow_is_causal_skip": False})
+
+    def deferred(self) -> Tensor:
+        shape = self._arguments["batch_size"], 1, self._arguments["q_length"], self._arguments["kv_length"]
+        return _DeferredMask(self, self.build, shape, torch.bool, self._arguments.get("device", "cpu"))
 
     @cached_property
     def for_eager(self) -> Tensor:
@@ -80,10 +90,15 @@ class Mask:
         return self._causal[window, chunked]
 
 
-def deferred_mask(**arguments: Any) -> Tensor:
-    """The mask function that we register."""
-    mask, shape = Mask(arguments), (arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"])
-    return Deferred(mask, mask.build, shape, torch.bool, arguments.get("device", "cpu"))
+class _DeferredMask(Deferred):
+    def __getitem__(self, index: Any) -> Tensor:
+        """Gemma 4 keeps only the last queries for the layers that read another's keys. That must not build it."""
+        everything = slice(None)
+        match index:
+            case (batch, heads, slice(start=int(start), stop=None, step=None), keys) if start <= 0:
+                if source_of(self) and all(isinstance(x, slice) and x == everything for x in (batch, heads, keys)):
+                    return self.source.of_last(-start).deferred() if start else self
+        return self.built()[index]
 
 
 def real_on_diagonal(mask: Tensor, batch: int, tokens: int) -> NDArray[np.bool_]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from kvquant.hf.deferred import Deferred
@@ -14,6 +15,7 @@ class ForwardPass:
         """Compiled code cannot undo a pass that fails, so the cache's next call does."""
         self._pools, self.compiled = pools, compiled
         self.new: dict[QuantLayer, tuple[Tensor, Tensor]] = {}  # keys and values that attention has not yet taken
+        self._lenders_queries: dict[QuantLayer, Tensor] = {}
         self.updated: QuantLayer | None = None  # the layer whose keys the next attention call is about
         self.served = self.dense_calls = 0
         for pool in pools:
@@ -45,9 +47,23 @@ class ForwardPass:
             Deferred((layer, 1), lambda: dense(1), shape, v.dtype, v.device),
         )
 
+    def all_queries(self, layer: QuantLayer, q: Tensor) -> Tensor:
+        """A layer that reads another's keys may have queries for only the last tokens, but a step needs them all.
+
+        That other layer's fill the gap, so that its pages are still rounded for real queries.
+        """
+        if layer.lender is None:
+            if layer.last_reader != layer.number:
+                self._lenders_queries[layer] = q
+            return q
+        lenders = self._lenders_queries[layer.lender]
+        missing = lenders.shape[2] - q.shape[2]
+        return torch.cat([lenders[:, :, :missing].to(q), q], 2) if missing else q
+
     def attended(self, layer: QuantLayer) -> None:
         if layer.owner.last_reader == layer.number:
             del self.new[layer.owner]
+            self._lenders_queries.pop(layer.owner, None)
         self.updated = None
         self.served += 1
 

@@ -82,6 +82,22 @@ def test_exact_pages_give_eager_attention(kind):
     assert (cache.fused_calls, cache.dense_calls) == (9 * model.config.num_hidden_layers, 0)
 
 
+@pytest.mark.parametrize("kept", [1, 7, 500])
+def test_only_the_last_logits_with_shared_keys(kept):
+    """Newer transformers then runs Gemma 4's last layers on those tokens alone."""
+    model, ids = tiny("gemma4_text"), tokens(2, 330)
+    cache, want = make_cache(model, "exact"), model(ids).logits
+    for start, end in (0, 200), (200, 320):
+        got = model(ids[:, start:end], past_key_values=cache, logits_to_keep=kept).logits
+        assert_close(got, want[:, start:end][:, -kept:], 1e-5)
+    assert cache.dense_calls == 0
+    mask = torch.ones_like(ids)
+    mask[1, -3:] = 0
+    with pytest.warns(UserWarning, match="padding"):
+        got = model(ids[:, 320:], attention_mask=mask, past_key_values=cache, logits_to_keep=kept).logits
+    assert_close(got[0], want[0, 320:][-kept:], 1e-5)
+
+
 @pytest.mark.parametrize("kind", ["gemma4_text", "llama4_text"])
 def test_right_padding_with_shared_keys_or_chunks(kind):
     model, ids = tiny(kind), tokens(2, 233)

@@ -28,7 +28,7 @@ def test_a_padded_batch_comes_back_bit_for_bit(kind, changes, tmp_path):
     model(ids[:, :300], attention_mask=mask[:, :300], past_key_values=cache)
     if kind == "llama":
         cache.crop(-150)
-    start = cache.get_seq_length()
+    start = int(cache.get_seq_length())  # a recurrent layer may give a tensor that goes on counting
     save_cache(model, cache, path)
     results = [
         [

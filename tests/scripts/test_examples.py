@@ -71,7 +71,7 @@ def test_generate_answers_from_past_300_tokens_in_every_format():
 @pytest.mark.slow
 def test_pausing_does_not_change_what_the_server_answers():
     options = "examples/serve.py", "--requests", 3, "--batch", 3, "--new-tokens", 40, "--format", "exact"
-    (tight, summary), (roomy, roomy_summary) = (run_python(*options, "--pool", n).split("\n\n") for n in (257, 2048))
+    (tight, summary), (roomy, roomy_summary) = (run_python(*options, "--pool", n).split("\n\n") for n in (256, 2048))
     assert re.search(r"tokens/s .* [1-9]\d* pauses\n.* MiB, against", summary)
     assert re.search(r" [1-9]\d* tokens reused, 0 pauses", roomy_summary)
     assert tight == roomy or DEVICE == "cuda"  # bf16 products on a GPU vary with the batch
