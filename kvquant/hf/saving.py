@@ -148,6 +148,17 @@ def _sequences(tensors: dict[str, Tensor]) -> dict[tuple[int, int], SavedSequenc
     return {place: saved.from_tensors(its_parts, SEQUENCE_VERSION) for place, its_parts in parts.items()}
 
 
+def _restore_states(cache: QuantCache, states: dict[int, Any], positions: int) -> None:
+    """Another release of transformers may have written them.
+
+    Newer ones count a recurrent layer's positions, and keep an empty layer for each that reads another's keys.
+    """
+    for number, layer in enumerate(cache.layers):
+        vars(layer).update(states.get(number, {}))
+        if hasattr(layer, "cumulative_length_linear"):
+            layer.cumulative_length_linear = torch.tensor(positions, device=getattr(layer, "device", None))
+
+
 def load_cache(
     model: Any, path: FilePath, *, max_cache_len: int | None = None, backend: str | None = None
 ) -> QuantCache:
@@ -186,7 +197,11 @@ def load_cache(
             )
             pool.rows, pool.real = [paged.restore(row) for row in rows], real
         with files.reporting_damage(path):
-            for number, state in states.items():
-                vars(cache.layers[number]).update(state)
+            _restore_states(cache, states, real.shape[1])
         cache.traceable = bool(about["traceable"])
+        if (length := int(cache.get_seq_length())) != real.shape[1]:
+            raise ValueError(
+                f"{os.fspath(path)!r} must give transformers its {real.shape[1]} positions, got {length}:"
+                " load it under the release of transformers that saved it"
+            )
     return cache

@@ -1,5 +1,7 @@
 """A prompt's cache on disk."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from harness import DEVICE, run_python, same
@@ -39,6 +41,24 @@ def test_a_padded_batch_comes_back_bit_for_bit(kind, changes, tmp_path):
     ]
     assert same(results[0], results[1])
     torch.testing.assert_close(results[0], results[2], atol=1e-4, rtol=1e-4)
+
+
+def without_chance():
+    """A hybrid model and its tokens, which are the same with every release of torch."""
+    model = tiny("qwen3_5_text")
+    for weight in model.parameters():
+        weight.copy_((torch.arange(weight.numel()) ** 2 * 37 % 101 - 50).view(weight.shape) / 256)
+    return model, (torch.arange(73, device=DEVICE) ** 2 % 95 + 2)[None]
+
+
+def test_a_file_of_version_1_opens_whole():
+    """It holds 70 tokens at INT8, and transformers 5.17 wrote it. Its one page is not yet read."""
+    model, ids = without_chance()
+    cache = load_cache(model, Path(__file__).with_name("version-1.safetensors"))
+    assert cache.get_seq_length() == 70
+    torch.testing.assert_close(
+        model(ids[:, 70:], past_key_values=cache).logits, model(ids).logits[:, 70:], atol=1e-4, rtol=1e-4
+    )
 
 
 def test_another_process_goes_on_from_it(tmp_path):
