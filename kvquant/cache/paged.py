@@ -155,10 +155,12 @@ class PagedQuantCache:
 
     @property
     def max_tokens(self) -> int:
+        """What the pool is sure to hold, over all sequences."""
         return self._settled().shape.max_tokens
 
     @property
     def max_seqs(self) -> int:
+        """The most live sequences."""
         return self._settled().shape.max_seqs
 
     @property
@@ -269,11 +271,19 @@ class PagedQuantCache:
             return result
 
     def free(self, seq: int) -> None:
-        """End a sequence, and release the pages that no other holds."""
+        """End a sequence, and release the pages that no other holds.
+
+        Raises:
+            ValueError: If `seq` is not a live sequence, as from every call that takes one.
+        """
         self._remove(seq, None)
 
     def fits(self, counts: Mapping[int, int]) -> bool:
-        """Whether `begin_step(counts)` would find room, in the pool and within `max_context`. Nothing changes."""
+        """Whether `begin_step(counts)` would find room, in the pool and within `max_context`. Nothing changes.
+
+        Raises:
+            TypeError, ValueError: If `counts` does not map live sequences to positive numbers.
+        """
         allocator = self._settled()
         sequences, numbers = allocator.parse(counts)
         if any(x.length + count > allocator.shape.context_limit for x, count in zip(sequences, numbers, strict=True)):
@@ -386,7 +396,11 @@ class PagedQuantCache:
         return transfer.export(self._allocator[seq], self._owners, layout)
 
     def export(self, seq: int) -> saved.SavedSequence:
-        """A copy of a sequence in host memory, for `restore`. Unlike `offload`, this keeps it here too."""
+        """A copy of a sequence in host memory, for `restore`. Unlike `offload`, this keeps it here too.
+
+        Raises:
+            StepError: If a step is unfinished.
+        """
         return self._export("export", seq)
 
     def _starts(self, sequence: saved.SavedSequence, name: str) -> list[PageList]:
@@ -400,7 +414,11 @@ class PagedQuantCache:
         return self._add(sequence, starts, lambda new: transfer.fill(new, self._owners, sequence, shared))
 
     def offload(self, seq: int) -> saved.SavedSequence:
-        """Move a sequence to host memory, bit for bit, and free it here."""
+        """Move a sequence to host memory, bit for bit, and free it here.
+
+        Raises:
+            StepError: If a step is unfinished.
+        """
         return self._remove(seq, self._export("offload", seq))
 
     def restore(self, sequence: saved.SavedSequence, *, prefix: int | None = None) -> int:
@@ -419,7 +437,12 @@ class PagedQuantCache:
         return self._import(sequence, starts)
 
     def save(self, seq: int, path: FilePath) -> None:
-        """Write a sequence to a safetensors file, atomically."""
+        """Write a sequence to a safetensors file, atomically.
+
+        Raises:
+            OSError: If the file cannot be written. One that was there stays as it was.
+            StepError: If a step is unfinished.
+        """
         saved.write(self._export("save", seq), path)
 
     def load(self, path: FilePath) -> int:
@@ -442,7 +465,14 @@ class PagedQuantCache:
         max_rollback: int | None = None,
         max_context: int | None = None,
     ) -> None:
-        """Enlarge the pool, a layer at a time. The tensors move, so graphs must be captured again."""
+        """Enlarge the pool, a layer at a time. The tensors move, so graphs must be captured again.
+
+        The arguments are the constructor's. One that is left out stays as it is.
+
+        Raises:
+            ValueError: If a size would shrink, or the device has no room.
+            StepError: If a step is unfinished.
+        """
         self._step.require_finished("grow")
         shape = self._allocator.shape
         longest = max((sequence.length for sequence in self._allocator.sequences.values()), default=1)

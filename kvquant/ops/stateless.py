@@ -77,7 +77,15 @@ def write_pages(layers: Sequence[Storage], plan: Plan, *, backend: str | None = 
 def store(
     k: Tensor, v: Tensor, layer: Storage, plan: Plan, *, q: Tensor | None = None, backend: str | None = None
 ) -> None:
-    """Store the step's tokens without attending. Given their queries, keys are rounded as `attend` rounds them."""
+    """Store the step's tokens without attending. Given their queries, keys are rounded as `attend` rounds them.
+
+    Args:
+        k, v: [tokens, KV heads, head_dim].
+        q: [tokens, heads, head_dim].
+
+    Raises:
+        ValueError: If a tensor's shape, dtype or device does not fit the layer and the plan.
+    """
     backend = memory.checked_backend(layer, backend, plan)
     inputs.check_store(q, k, v, layer, plan, None)
     operations.store(backend, q, k, v, layer, plan.schedule)
@@ -86,7 +94,16 @@ def store(
 def read(
     layer: Storage, slot: int, length: int, floor: int = 0, *, window: int | None = None, table_row: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """fp32 k and v [length, KV heads, head_dim], as the next step will see them. The table row defaults to the slot."""
+    """fp32 k and v [length, KV heads, head_dim], as the next step will see them.
+
+    Args:
+        slot, length, floor: The sequence's, as for `plan_step`.
+        window: Only this many of the last tokens are read.
+        table_row: The default is the slot.
+
+    Raises:
+        ValueError: If a number is out of range.
+    """
     memory.check_layer(layer)
     rows, width = layer.table.shape
     slot = checks.whole("slot", slot, 0, len(layer.recent) - 1)
@@ -97,7 +114,14 @@ def read(
 
 
 def merge_attention(outs: Tensor | Sequence[Tensor], lses: Tensor | Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Attention over a whole context from its parts' outputs [parts, ..., head_dim] and log-sum-exps [parts, ...]."""
+    """Attention over a whole context from its parts' outputs [parts, ..., head_dim] and log-sum-exps [parts, ...].
+
+    Returns:
+        The output [..., head_dim] and its fp32 log-sum-exp [...].
+
+    Raises:
+        ValueError: If there are no parts, or their shapes differ.
+    """
     if not len(outs) or len(outs) != len(lses):
         raise ValueError(f"outs and lses must have one entry per part, got {len(outs)} and {len(lses)}")
     for out, lse in zip(outs, lses, strict=True):
