@@ -68,12 +68,19 @@ def _prefill(kind: LayerKind, card: Card) -> Prefill:
     return Prefill(64, 64, 4, 2) if card.arch == A100.arch else Prefill(128, 64, 8, 2)
 
 
+def _stages(record: Record) -> int:
+    """An exact record is read a quarter or a half at a time. The largest leave 99 KiB no room to read ahead."""
+    if record.exact:
+        return 3 if record.size <= 131_072 else 1
+    return 3 if record.size < 20_000 else 2
+
+
 def defaults(kind: LayerKind, card: Card) -> Settings:
     """The slabs and columns are those with which the compiled loop spills least: see `kernels/budget.py --grid`."""
     record, width = kind.record, kind.record.width
     channels_that_fit = 256 if record.keys.bits == 4 else 128  # in registers, for 8 queries
     slab = min(width, 128 if width <= channels_that_fit else 64)
-    narrow = Decode(NARROW, 3 if record.size < 20_000 or record.exact else 2, MAX_RESIDENT, slab)
+    narrow = Decode(NARROW, _stages(record), MAX_RESIDENT, slab)
     wide = narrow._replace(columns=16, slab=min(width, 64)) if 2 * width <= channels_that_fit else narrow
     return Settings(narrow, wide, Merge(1, 32, 128, 4), Merge(4, min(width, 256), 8, 4), _prefill(kind, card))
 
