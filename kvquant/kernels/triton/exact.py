@@ -53,7 +53,8 @@ def attend_recent(
         k = load_exact(call, task, head, position[:, None], channel, live & (channel < HEAD_DIM), False, SPEC)
         v = load_exact(call, task, head, position[:, None], value, live & (value < HEAD_DIM), True, SPEC)
         # Decode has a tile or two. First using its queries here lets one wait serve their load and those of k and v.
-        q = loaded if AXIS else tl.where(first < end, loaded, tl.zeros_like(loaded))
+        # At a width of 256, it makes the page loop spill.
+        q = loaded if AXIS or SPEC.record.width == 256 else tl.where(first < end, loaded, tl.zeros_like(loaded))
         score, last = _scores(q, k, position, queries, options, AXIS), tl.minimum(queries.position, end - 1)
         score = tl.where(tl.expand_dims(position, 1 - AXIS) <= tl.expand_dims(last, AXIS), score, float("-inf"))
         state = accumulate(state, score, v, 1.0, options, AXIS)
