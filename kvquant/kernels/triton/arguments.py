@@ -16,7 +16,7 @@ BLOCK = tl.constexpr(layout.BLOCK)
 SAMPLES = tl.constexpr(layout.SAMPLES)
 SAMPLE_STRIDE = tl.constexpr(layout.SAMPLE_STRIDE)
 SHORT_STEP = tl.constexpr(layout.SHORT_STEP)
-SPAN = tl.constexpr(256)  # the most value channels that one decode program sums. Wider heads take two programs
+SPAN = 256  # the most value channels that one decode program sums. Wider heads take two programs
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -42,6 +42,7 @@ class Spec(str):
     group: int  # query heads per KV head
     q_heads: int
     partial_width: int
+    spans: int  # the parts of SPAN channels that a head is taken in
     tile: Any  # the kernel's part of the settings
     overlaps = False  # whether it may start before the kernel ahead of it has ended
 
@@ -53,6 +54,7 @@ def spec_for(geometry: Geometry, group: int = 0, tile: Any = None, overlaps: boo
     spec.record, spec.kv_heads, spec.page_stride, spec.ring_stride = geometry
     spec.group, spec.tile, spec.overlaps = group, tile, overlaps
     spec.q_heads, spec.partial_width = geometry.kv_heads * group, layout.partial_width(record.head_dim)
+    spec.spans = -(-record.head_dim // SPAN)
     return spec
 
 

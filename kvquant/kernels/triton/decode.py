@@ -14,7 +14,7 @@ import triton.language as tl
 
 from kvquant.format import layout
 from kvquant.kernels.calls import Options
-from kvquant.kernels.triton.arguments import PAGE, SPAN, Call, Partials, Pointers, Strided
+from kvquant.kernels.triton.arguments import PAGE, Call, Partials, Pointers, Strided
 from kvquant.kernels.triton.codec import (
     code_scale,
     load_value_codes,
@@ -149,7 +149,7 @@ def _attend_units(
     """Attend to the task's units [first, last): its pages, then its exact tokens."""
     COLUMNS: tl.constexpr = SPEC.tile.columns
     HEAD_DIM: tl.constexpr = SPEC.record.head_dim
-    SPANS: tl.constexpr = (HEAD_DIM + SPAN - 1) // SPAN
+    SPANS: tl.constexpr = SPEC.spans
     VALUES: tl.constexpr = SPEC.record.width // SPANS
     head, tile, span = tl.program_id(0), tl.program_id(1) // SPANS, tl.program_id(1) % SPANS
     tokens, value = tl.minimum(task.count - task.offset, partials.task_tokens), span * VALUES

@@ -16,7 +16,7 @@ from kvquant.kernels.settings import NARROW, LayerKind, Settings
 from kvquant.kernels.triton import compiled, devices, interpreter, planning, tuned
 from kvquant.kernels.triton import widen as widening
 from kvquant.kernels.triton import write as writing
-from kvquant.kernels.triton.arguments import INTERPRETED, SPAN, Geometry, Outputs, Pointers, Spec, Strided, spec_for
+from kvquant.kernels.triton.arguments import INTERPRETED, Geometry, Outputs, Pointers, Spec, Strided, spec_for
 from kvquant.kernels.triton.decode import decode
 from kvquant.kernels.triton.merge import merge
 from kvquant.kernels.triton.prefill import prefill
@@ -104,7 +104,7 @@ def _choose(step: _Step, known: dict[Any, Any], decoding: tuple[Any, ...], mergi
 
     split = settings.narrow if task_tokens * group <= NARROW else settings.wide
     decoder = compiled.find(decode, known, spec_for(geometry, group, split, overlaps), decoding, 1)
-    tiles = -(-task_tokens * group // split.columns) * -(-record.head_dim // SPAN.value)
+    tiles = -(-task_tokens * group // split.columns) * decoder.spec.spans
     resident = min(split.resident, cards.resident_programs(decoder.registers, decoder.shared_bytes, card))
     workers = max(1, min(most_workers, card.processors * resident // (kv_heads * tiles)))
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from kvquant.kernels.calls import Options
-from kvquant.kernels.triton.arguments import SHORT_STEP, SPAN, Call, Outputs, Partials, Pointers, Strided
+from kvquant.kernels.triton.arguments import SHORT_STEP, Call, Outputs, Partials, Pointers, Strided
 from kvquant.kernels.triton.numerics import FP32_MAX
 from kvquant.kernels.triton.overlap import wait_for_previous
 from kvquant.kernels.triton.recent import keep_query, keep_tokens, sampled_head
@@ -34,7 +34,7 @@ def _merge_parts(
         mask = (part < end) & (heads < SPEC.q_heads)[None, :]
         part_peak = tl.load(ptr + HEAD_DIM, mask=mask, other=-FP32_MAX)
         part_total = tl.load(ptr + HEAD_DIM + 1, mask=mask, other=0.0)
-        if HEAD_DIM > SPAN:  # the second program's sum is the same, unless only its channels were spoiled
+        if SPEC.spans > 1:  # the second program's sum is the same, unless only its channels were spoiled
             part_total += 0 * tl.load(ptr + HEAD_DIM + 2, mask=mask, other=0.0)
         part_mask = mask[:, :, None] & (channel < HEAD_DIM)[None, None, :]
         part_acc = tl.load(ptr[:, :, None] + channel[None, None, :], mask=part_mask, other=0.0)

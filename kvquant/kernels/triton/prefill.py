@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from kvquant.kernels.calls import Options
-from kvquant.kernels.triton.arguments import PAGE, SHORT_STEP, SPAN, Call, Outputs, Pointers, Strided
+from kvquant.kernels.triton.arguments import PAGE, SHORT_STEP, Call, Outputs, Pointers, Strided
 from kvquant.kernels.triton.codec import (
     code_scale,
     load_key_codes,
@@ -104,7 +104,7 @@ def _attend_pages(
     RECORD: tl.constexpr = SPEC.record
     FP32: tl.constexpr = call.q.ptr.dtype.element_ty.is_fp32()
     # A whole page of a wide head's keys would not fit every card's shared memory.
-    SPANS: tl.constexpr = (RECORD.head_dim + SPAN - 1) // SPAN
+    SPANS: tl.constexpr = SPEC.spans
     q_unit, q, q_low = normalize_queries(load_placed_queries(call, queries, RECORD))
     q, q_low = cut(q, SPANS), cut(q_low, SPANS)
     matrix = rotation_matrix()
@@ -117,7 +117,7 @@ def _attend_pages(
         sound &= valid
         score = _page_scores(ptr, q[0], q_low[0], matrix, 0, FP32, SPEC)
         for span in tl.static_range(1, SPANS):
-            score += _page_scores(ptr, q[span], q_low[span], matrix, span * SPAN, FP32, SPEC)
+            score += _page_scores(ptr, q[span], q_low[span], matrix, span * RECORD.width // SPANS, FP32, SPEC)
         score = apply_options(score * q_unit[:, None], tl.arange(0, PAGE) + index * PAGE, queries, options, 1)
         unit, values = _page_values(ptr, RECORD)
         state = accumulate(state, score, values, unit, options, 1)
