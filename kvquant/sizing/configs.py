@@ -15,8 +15,6 @@ from kvquant.sizing import config_files, fields, gguf_files, gguf_rules
 from kvquant.sizing.config_files import one_line, require_transformers
 from kvquant.sizing.fields import PlainConfig, first
 
-__all__ = ["Model", "open_model", "require_transformers"]
-
 ALWAYS_SAVED = "num_hidden_layers", "num_attention_heads", "hidden_size"
 TEXT_PARTS = "text_config", "llm_config", "language_config", "thinker_config"
 
