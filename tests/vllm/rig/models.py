@@ -92,3 +92,5 @@ def skip_linear_attention():
     from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 
     gdn_attention._cpu_gdn_attention_nonspec = lambda *args, **kwargs: None
+    # With these instructions vLLM would pack the convolution's weight, by an operation that its CUDA wheel lacks.
+    torch.cpu._is_avx512_bf16_supported = lambda: False
