@@ -103,11 +103,26 @@ def row_errors(got, want):
     return (got.double() - want).norm(dim=-1) / want.norm(dim=-1)
 
 
-def assert_rows_close(got, want, spread, least=0.0):
-    """The one rule for every format: 2e-3 * max(1, half the scores' deviation), plus the output's rounding."""
-    limits = (2e-3 * (spread / 2).clamp_min(1) + torch.finfo(got.dtype).eps / 2).clamp_min(least)
+def assert_rows_close(got, want, spread, least=0.0, lost=0.0):
+    """The rule for every format: 2e-3 * max(1, half the scores' deviation), plus the output's rounding.
+
+    `least` is a limit that applies if it is higher, and `lost` is from `lost_by_fp32`.
+    """
+    limits = (2e-3 * (spread / 2).clamp_min(1) + torch.finfo(got.dtype).eps / 2).clamp_min(least) + lost
     errors = row_errors(got, want)
     assert (errors < limits).all(), f"worst row is at {(errors / limits).max():.2f} of its limit"
+
+
+def lost_by_fp32(q, k, scale=None):
+    """The most that fp32's own rounding moves each row's scores by."""
+    k = k.double().abs().repeat_interleave(q.shape[1] // k.shape[1], 1)
+    largest = torch.einsum("qhd,khd->qhk", q.double().abs(), k).amax(-1) * (scale or q.shape[2] ** -0.5)
+    return 2.0**-24 * q.shape[2] ** 0.5 * largest
+
+
+def digits_limit(backend, fmt):
+    """INT4 on a CPU multiplies bytes, and may have an eighth of the format's Gaussian error."""
+    return 0.016 if (backend, fmt) == ("cpu", "int4") else 0.0
 
 
 def worst_row_of_sdpa(q, k, v):
@@ -133,9 +148,10 @@ def checked_step(cache, counts, q, k, v, **options):
             rules["aligned"] = cache.length(seq) - count if layer.role.aligned else None
             want, want_lse, spread = attention(q[rows], keys, values, window=layer.window, **rules)
             dense_error = worst_row_of_sdpa(q[rows], keys, values) if count > SHORT_STEP else 0
-            assert_rows_close(out[rows], want, spread, 2 * dense_error)
+            least = digits_limit(cache.backend, layer.format)
+            assert_rows_close(out[rows], want, spread, max(least, 2 * dense_error))
             if lse is not None:
-                assert ((lse[rows] - want_lse).abs() < 2e-3 * spread.clamp_min(1)).all()
+                assert ((lse[rows] - want_lse).abs() < (2e-3 * spread.clamp_min(1)).clamp_min(least)).all()
             start += count
         assert not out[start:].any()
         assert lse is None or (lse[start:] == -torch.inf).all()

@@ -9,6 +9,7 @@ from importlib import import_module
 import torch
 
 from kvquant.kernels import chunks
+from kvquant.kernels.addresses import plain_inputs, plain_options
 from kvquant.kernels.calls import Backend, Inputs, Options, Results, Schedule, Storage
 from kvquant.kernels.cpu import threads
 
@@ -65,6 +66,7 @@ def attend(
 ) -> None:
     """Attend, and keep the short tasks' tokens. Without `writes`, pages and chunks are left to a later call."""
     backend, (out, lse, _) = load(name), results
+    inputs, options = plain_inputs(inputs), plain_options(options)
     if (
         schedule.chunks
         and chunks.can_attend(out, schedule.chunks, options, lse)
@@ -79,7 +81,7 @@ def attend(
 
 
 def store(name: str, inputs: Inputs, storage: Storage, schedule: Schedule) -> None:
-    load(name).write(inputs, storage, schedule, True)
+    load(name).write(plain_inputs(inputs), storage, schedule, True)
 
 
 def write_pages(name: str, storages: Sequence[Storage], schedule: Schedule) -> None:

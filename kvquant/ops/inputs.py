@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvquant.format import checks
+from kvquant.kernels import addresses
 from kvquant.kernels.calls import Options, Storage
 from kvquant.ops.plan import Plan
 
@@ -27,6 +28,13 @@ def check_tensor(name: str, x: Any, dtypes: tuple[torch.dtype, ...], device: tor
         raise ValueError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {x.dtype}")
     if x.device != device:
         raise ValueError(f"{name} must be on device {device}, got {x.device}")
+
+
+def check_in_place(name: str, x: Any, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
+    """A tensor whose own memory the kernels use."""
+    check_tensor(name, x, dtypes, device)
+    if not torch.compiler.is_compiling():
+        addresses.check_plain(name, x)
 
 
 def _check_keys_values(
@@ -98,7 +106,7 @@ def check_attend(q: Any, k: Any, v: Any, layer: Storage, plan: Plan, q_heads: in
 
 def check_buffer(name: str, x: Any, dtype: torch.dtype, device: torch.device, shape: Any = None) -> None:
     """A tensor that the kernels fill."""
-    check_tensor(name, x, (dtype,), device)
+    check_in_place(name, x, (dtype,), device)
     if shape is not None and x.shape != shape:
         raise ValueError(f"{name} must have q's shape {list(shape)}, got {list(x.shape)}")
     if not x.is_contiguous() or not is_aligned(x):

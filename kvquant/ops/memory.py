@@ -89,7 +89,7 @@ def _refuse(name: str, expected: str, x: Tensor) -> ValueError:
 
 
 def _check_table(table: Any) -> None:
-    inputs.check_tensor("table", table, (torch.int32,), getattr(table, "device", torch.device("cpu")))
+    inputs.check_in_place("table", table, (torch.int32,), getattr(table, "device", torch.device("cpu")))
     if table.dim() != 2 or not 0 < table.numel() <= checks.MAX_TABLE_ENTRIES or not _has_whole_rows(table, 4):
         limit = f"1 to {checks.MAX_TABLE_ENTRIES:,} entries"
         raise _refuse("table", f"[rows, pages per sequence] with contiguous rows and {limit}", table)
@@ -105,8 +105,8 @@ def check_layer(layer: Any, plan: Plan | None = None) -> None:
         raise TypeError(f"layer must be a Storage, as allocate and wrap return, got {type(layer).__name__}")
     pages, recent, table, record = layer
     _check_table(table)
-    inputs.check_tensor("pages", pages, (torch.uint8,), table.device)
-    inputs.check_tensor("recent", recent, inputs.DTYPES, table.device)
+    inputs.check_in_place("pages", pages, (torch.uint8,), table.device)
+    inputs.check_in_place("recent", recent, inputs.DTYPES, table.device)
     rule = f"each contiguous and at a multiple of {inputs.ALIGNMENT} bytes"
     if pages.dim() != 3 or not _is_laid_out(pages, (pages.shape[1], record.size)):
         raise _refuse("pages", f"[pages, KV heads, {record.size}], {rule}", pages)

@@ -111,7 +111,7 @@ def plan_step(
 
 
 def _check_vector(name: str, x: Any, size: int, plan: Plan, strided: bool = False) -> None:
-    inputs.check_tensor(name, x, (torch.int32,), plan.tensor.device)
+    inputs.check_in_place(name, x, (torch.int32,), plan.tensor.device)
     if x.shape != (size,) or not (strided or x.is_contiguous()):
         kind = "" if strided else "contiguous "
         raise ValueError(f"{name} must be a {kind}tensor of shape [{size}], got shape {list(x.shape)}")

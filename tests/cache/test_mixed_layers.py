@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import DEVICE, assert_rows_close, attention, contents, same, snapshot, worst_row_of_sdpa
+from harness import DEVICE, assert_rows_close, attention, contents, digits_limit, same, snapshot, worst_row_of_sdpa
 
 from kvquant import PagedQuantCache, StepError
 
@@ -51,7 +51,8 @@ def test_every_layer_is_right_in_prompts_chunks_and_decoding(backend):
             q, new = given[layer.index][0], given[layer.index if lender is None else lender][1:]
             k, v = (torch.cat(x) for x in zip(past, new, strict=True))
             want, _, spread = attention(q, k, v, window=layer.window, aligned=length if layer.index == 2 else None)
-            assert_rows_close(out, want, spread, 2 * worst_row_of_sdpa(q, k, v) * (count > 16))
+            least = max(digits_limit(backend, layer.format), 2 * worst_row_of_sdpa(q, k, v) * (count > 16))
+            assert_rows_close(out, want, spread, least)
     assert same(cache.layers[3].read(seq), cache.layers[0].read(seq))
     assert same(cache.layers[2].read(seq)[0][-1], given[2][1][-1].float())
 

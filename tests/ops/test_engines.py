@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from harness import DEVICE, assert_rows_close, attention, same, worst_row_of_sdpa
+from harness import DEVICE, assert_rows_close, attention, digits_limit, same, worst_row_of_sdpa
 
 from kvquant import ops
 from kvquant.format.layout import Header
@@ -76,7 +76,8 @@ def test_pages_rings_and_tables_in_an_engines_own_memory(backend, spec):
                 if len(q[rows]):
                     dense = queries[rows], torch.cat([old_k, k[rows]]), torch.cat([old_v, v[rows]])
                     want, _, spread = attention(*dense)
-                    assert_rows_close(out[rows], want, spread, 2 * worst_row_of_sdpa(*dense) * (len(want) > 16))
+                    least = max(digits_limit(backend, spec), 2 * worst_row_of_sdpa(*dense) * (len(want) > 16))
+                    assert_rows_close(out[rows], want, spread, least)
             assert not out[tokens:].any()
         ops.write_pages([layer], plan, backend=backend)
         lengths = ends

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import DEVICE, assert_rows_close, attention, same
+from harness import DEVICE, assert_rows_close, attention, digits_limit, same
 
 from kvquant import merge_attention, ops
 
@@ -40,7 +40,7 @@ class Engine:
             pieces = (x.split(list(counts.values())) for x in (out, q, k, v))
             for (old_k, old_v), got, queries, new_k, new_v in zip(stored, *pieces, strict=True):
                 want, _, spread = attention(queries, torch.cat([old_k, new_k]), torch.cat([old_v, new_v]))
-                assert_rows_close(got, want, spread)
+                assert_rows_close(got, want, spread, digits_limit(self.backend, layer.record.name))
         for slot, count in counts.items():
             self.lengths[slot] += count
 

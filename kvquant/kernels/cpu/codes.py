@@ -5,7 +5,7 @@ from __future__ import annotations
 from numba import float32, int16, int32
 
 from kvquant.format.layout import FP16_TINY, PAGE
-from kvquant.kernels.cpu.functions import inline, jit
+from kvquant.kernels.cpu.internals import inline, jit
 from kvquant.kernels.cpu.lanes import LANES, Vector, convert, full, larger, load, magnitude, reinterpret, store, where
 from kvquant.kernels.cpu.numerics import ROUNDER, from_fp16, to_fp16
 from kvquant.kernels.cpu.pointers import Address, view

@@ -20,12 +20,25 @@ from kvquant.format.layout import (
 )
 from kvquant.kernels.cpu.arguments import Call
 from kvquant.kernels.cpu.codes import as_fp16, clamp, half_bits, nearest_whole, pack, step_for, transpose
-from kvquant.kernels.cpu.functions import inline, jit
-from kvquant.kernels.cpu.lanes import LANES, Vector, convert, full, larger, load, magnitude, reinterpret, store, where
+from kvquant.kernels.cpu.internals import inline, jit
+from kvquant.kernels.cpu.lanes import (
+    LANES,
+    Vector,
+    any_of,
+    convert,
+    full,
+    larger,
+    load,
+    magnitude,
+    reinterpret,
+    store,
+    where,
+)
 from kvquant.kernels.cpu.numerics import FP32_MAX
 from kvquant.kernels.cpu.pointers import Address, view
 from kvquant.kernels.cpu.rounding import round_for_queries
 from kvquant.kernels.cpu.shuffles import NORMALIZER, hadamard
+from kvquant.kernels.cpu.work import Work
 
 
 @inline
@@ -46,10 +59,11 @@ def _extremes(x: Address, rows: int, stride: int) -> tuple[Vector, Vector]:
 @jit
 def _poison(x: Address, count: int) -> float:
     """NaN if x holds what the format cannot, and otherwise zero."""
-    largest = int32(0)
-    for index in range(count):
-        largest = max(largest, int32(view(x, int32)[index] & 0x7FFFFFFF))
-    return float32(0 if largest <= 0x477FE000 else math.nan)  # the bits of FP16_MAX
+    top = full(0, int32)
+    for index in range(0, count, LANES):
+        bits = load(view(x, int32) + index) & 0x7FFFFFFF
+        top = where(bits > top, bits, top)
+    return float32(math.nan if any_of(top > 0x477FE000) else 0)  # the bits of FP16_MAX
 
 
 @inline
@@ -138,7 +152,7 @@ def _typical_width(k: Address, dim: int, widths: Address) -> Vector:
 
 
 @inline
-def write_keys(call: Call, record: Address, k: Address, sink: int, q: Address, spare: Address) -> None:
+def write_keys(call: Call, work: Work, record: Address, k: Address, sink: int, q: Address, spare: Address) -> None:
     """Quantize k [PAGE, places] for q [SAMPLES, places]. Both are overwritten."""
     dim, mid, scales = call.head_dim, call.key_mid, view(record + call.scales, int16)
     poison, typical = _poison(k, PAGE * dim), _typical_width(k, dim, spare)
@@ -165,5 +179,5 @@ def write_keys(call: Call, record: Address, k: Address, sink: int, q: Address, s
         for start in range(place, SAMPLES * dim, dim):
             query = load(q + start)
             store(q + start, step * _rotate(gain * where(magnitude(query) < MAX_QUERY, query, 0.0)))
-    round_for_queries(call, k, q, spare)
+    round_for_queries(call, work, k, q, spare)
     pack(record, k, dim, call.key_bits, call.key_floating, mid, call.key_top)

@@ -41,6 +41,14 @@ def shuffle(builder: Any, a: Any, b: Any, picks: list[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.VectorType(ir.IntType(32), len(picks))(picks))
 
 
+def join(builder: Any, pieces: list[Any]) -> Any:
+    """One vector of a power of two of pieces."""
+    if len(pieces) == 1:
+        return pieces[0]
+    low, high = join(builder, pieces[: len(pieces) // 2]), join(builder, pieces[len(pieces) // 2 :])
+    return shuffle(builder, low, high, list(range(2 * low.type.count)))
+
+
 def _spread(context: Any, builder: Any, value: Any, kind: Any, lanes: Lanes) -> Any:
     if isinstance(kind, Lanes):
         return value
@@ -176,6 +184,14 @@ def magnitude(_: Any, x: Any) -> Any:
     return FLOATS(FLOATS), lambda context, builder, _, args: call_llvm(builder, "llvm.fabs.v16f32", args[0].type, *args)
 
 
+@intrinsic
+def any_of(_: Any, condition: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return call_llvm(builder, "llvm.vector.reduce.or.v16i1", ir.IntType(1), *args)
+
+    return types.boolean(condition), build
+
+
 def _larger(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", b, a), b, a)
 
@@ -193,8 +209,35 @@ def _reduce(builder: Any, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
 
 
 @intrinsic
+def first_of(_: Any, x: Any) -> Any:
+    return x.dtype(x), lambda context, builder, _, args: builder.extract_element(args[0], ir.IntType(32)(0))
+
+
+@intrinsic
 def sum_of(_: Any, x: Any) -> Any:
     return types.float32(FLOATS), lambda context, builder, _, args: _reduce(builder, args[0], builder.fadd)
+
+
+def _add_halves(builder: Any, a: Any, b: Any, size: int) -> Any:
+    """Each stretch of `size` lanes of a, and then of b, shrinks to the sum of its halves."""
+    low = [lane for lane in range(2 * LANES) if lane % size < size // 2]
+    return builder.fadd(shuffle(builder, a, b, low), shuffle(builder, a, b, [lane + size // 2 for lane in low]))
+
+
+@intrinsic
+def sums_of(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Four sums, for less than the cost of two."""
+    result = types.UniTuple(types.float32, 4)
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        halves = (_add_halves(builder, args[i], args[i + 1], LANES) for i in (0, 2))
+        x = _add_halves(builder, next(halves), next(halves), LANES // 2)
+        for distance in 2, 1:
+            x = builder.fadd(x, shuffle(builder, x, x, [lane ^ distance for lane in range(LANES)]))
+        sums = [builder.extract_element(x, ir.IntType(32)(lane)) for lane in range(0, LANES, 4)]
+        return context.make_tuple(builder, result, sums)
+
+    return result(FLOATS, FLOATS, FLOATS, FLOATS), build
 
 
 @intrinsic

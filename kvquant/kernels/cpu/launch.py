@@ -14,8 +14,9 @@ from torch import Tensor
 from kvquant.format import cards
 from kvquant.format.layout import Record, partial_rows, partial_width
 from kvquant.kernels.calls import Inputs, Options, Results, Schedule, Storage
-from kvquant.kernels.cpu import arguments, compiled, threads
-from kvquant.kernels.cpu.arguments import NEXT_ITEM, PHASE
+from kvquant.kernels.cpu import arguments, compiled, noise, threads
+from kvquant.kernels.cpu.arguments import NEXT_TILE
+from kvquant.kernels.cpu.work import WORK
 from kvquant.kernels.reference import launch as reference
 
 _CALL = struct.Struct(arguments.CALL.format)
@@ -32,12 +33,12 @@ class _Workspace:
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
-        self.area = torch.empty(threads * arguments.WORK_FLOATS, dtype=torch.float32, device="cpu")
-        self.progress = (ctypes.c_int64 * (NEXT_ITEM + 1))()
-        self.addresses = self.area.data_ptr(), ctypes.addressof(self.progress)
+        self.area = torch.zeros(threads * WORK.size, dtype=torch.uint8, device="cpu")
+        self.progress = (ctypes.c_int64 * (NEXT_TILE + 1))()
+        self.fields = threads, self.area.data_ptr(), ctypes.addressof(self.progress)
 
     def run(self, phase: int, call: bytes, count: int) -> None:
-        self.progress[PHASE], self.progress[NEXT_ITEM] = phase, 0
+        self.progress[:] = [phase, 0, 0]
         threads.run(compiled.entry_point(), call, count)
 
 
@@ -60,7 +61,14 @@ def _describe(record: Record) -> tuple[float, ...]:
     keys, values = record.keys, record.values
     return (
         *(record.exact, keys.bits, keys.floating, keys.mid, keys.top, record.value_codes),
-        *(values.bits, values.floating, values.top, record.key_zero),
+        *(
+            values.bits,
+            values.floating,
+            values.top,
+            record.key_zero,
+            noise.tolerance(record),
+            noise.all_pages(record.head_dim),
+        ),
     )
 
 
@@ -70,9 +78,6 @@ def _describe_inputs(inputs: Inputs | None) -> tuple[int, ...]:
         return *(0,) * 12, 2**62, 0
     q, k, v = inputs
     q_ptr, k_ptr, v_ptr = ctypes.addressof(_ZERO) if q is None else q.data_ptr(), k.data_ptr(), v.data_ptr()
-    if not (q_ptr and k_ptr and v_ptr):  # such as a DTensor
-        kinds = [type(x).__name__ for x in (q, k, v)]
-        raise TypeError(f"q, k and v must have memory of their own, got {kinds[0]}, {kinds[1]} and {kinds[2]}")
     q_strides, (rows, q_heads, _) = ((0, 0, 0), k.shape) if q is None else (q.stride(), q.shape)
     return q_ptr, *q_strides, k_ptr, *k.stride(), v_ptr, *v.stride(), rows, q_heads
 
@@ -95,7 +100,7 @@ def _pack(
         *(table.data_ptr(), table.shape[1], table.stride(0)),
         *_describe(record),
         *(schedule.plan.data_ptr(), schedule.workers, schedule.task_tokens, schedule.chunked, counts),
-        *workspace.addresses,
+        *workspace.fields,
         *outputs,
     )
 

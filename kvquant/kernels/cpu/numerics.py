@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import float32, int16, int32
 from numba.extending import intrinsic
 
-from kvquant.kernels.cpu.functions import inline
+from kvquant.kernels.cpu.internals import inline
 from kvquant.kernels.cpu.lanes import FLOATS, LANES, Lanes, Vector, convert, fma, full, magnitude, reinterpret, where
 from kvquant.kernels.cpu.target import CONVERTS_FP16
 

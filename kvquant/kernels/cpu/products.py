@@ -1,172 +1,169 @@
-"""Multiplying a few rows by a tile of keys or values: nearly all of a step's time.
-
-A tile is transposed first, so that the lanes run over the results and no sum crosses them. Integer codes stay packed,
-and meet rows of 16-bit integers, two products a lane. FP8 codes become fp16 and meet floats, as exact tokens do.
-"""
+"""Multiplying a few rows by a tile of keys or values. Digits meet integer codes, and floats meet the rest."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from numba import float32, int16, int32
+from numba import float32, int16, int32, uint8
 
-from kvquant.kernels.cpu.functions import inline, jit
-from kvquant.kernels.cpu.lanes import LANES, Vector, convert, fma, full, load, store
+from kvquant.kernels.cpu.dots import add_byte_products, byte_sums, pair_products
+from kvquant.kernels.cpu.fetching import Fetch, advance
+from kvquant.kernels.cpu.internals import inline, jit
+from kvquant.kernels.cpu.lanes import LANES, Vector, convert, fma, full, load, reinterpret, store
 from kvquant.kernels.cpu.numerics import from_fp16
-from kvquant.kernels.cpu.pointers import Address, prefetch, view
-from kvquant.kernels.cpu.shuffles import pair_products, transposed
+from kvquant.kernels.cpu.pointers import Address, opaque, view
 from kvquant.kernels.cpu.target import WIDE_REGISTERS
+from kvquant.kernels.cpu.tiles import BYTES, FLOATS, HALVES, PAIRS, Tile
+from kvquant.kernels.cpu.work import SLOT, Row, row_of
 
-INTEGER, HALF, FLOAT = range(3)  # what a tile holds: pairs of cells, fp16 numbers or floats
-FP8_UNIT = 256.0  # an e4m3 code, moved into the bits of an fp16 number, is this much smaller
-_SIGN_AND_SEVEN_BITS = -0x4080
-ROWS = 4  # rows that share each unpacked vector. Their sums fill half of AVX2's registers
+ROWS = 4  # that share each vector of a tile
+_APART = SLOT.size // 4  # a row's factors, unit and results from the next row's
 
-Sums = tuple[Vector, Vector, Vector, Vector]  # one for each row
+Sums = tuple[Vector, Vector, Vector, Vector]  # one for each row. Those of floats are carried as their bits
 
 
-class Tile(NamedTuple):
-    """A matrix [depth, width] of cells. Their planes either lie side by side, or continue the depth."""
+class Rows(NamedTuple):
+    """The left side of a product, and where the product goes, for the first of some neighbouring slots."""
 
-    start: Address
+    factors: Address
+    first: Row  # which has the unit
+    out: Address
+
+
+class _Block(NamedTuple):
+    """Constants at each call, so that the branches on them are compiled out."""
+
     kind: int
-    bits: int
-    depth: int
-    width: int
-    planes_across: int
-    planes_along: int
-
-
-@jit
-def transpose(target: Address, source: Address, rows: int, length: int) -> None:
-    """32-bit elements [rows, length] to [length, rows]."""
-    for row in range(0, rows, LANES):
-        for column in range(0, length, 4):
-            piece = transposed(view(source, int32) + (row * length + column), length)
-            for i in range(4):
-                store(view(target, int32) + ((column + i) * rows + row), piece[i])
-
-
-@jit
-def transpose_fp8(target: Address, source: Address, rows: int, length: int, across: bool) -> None:
-    """Cells [rows, length] to fp16 [length, 2 * rows] with the planes side by side, or else [2 * length, rows]."""
-    stride, second_plane = (2 * rows, rows) if across else (rows, length * rows)
-    for row in range(0, rows, LANES):
-        for column in range(0, length, 8):
-            piece = transposed(view(source, int16) + (row * length + column), length)
-            for i in range(8):
-                halves = view(target, int16) + ((column + i) * stride + row)
-                store(halves, ((piece[i] << 8) >> 1) & _SIGN_AND_SEVEN_BITS)
-                store(halves + second_plane, (piece[i] >> 1) & _SIGN_AND_SEVEN_BITS)
+    signed: bool
+    rows: int
+    strips: int  # of 16 results each
 
 
 @inline
-def _add_pairs(rows: int, sums: Sums, codes: Vector, pairs: Address, stride: int) -> Sums:
-    a, b, c, d = sums
-    a += pair_products(codes, full(pairs[0], int32))
-    if rows > 1:
-        b += pair_products(codes, full(pairs[stride], int32))
-    if rows > 2:
-        c += pair_products(codes, full(pairs[2 * stride], int32))
-    if rows > 3:
-        d += pair_products(codes, full(pairs[3 * stride], int32))
-    return a, b, c, d
+def _add(block: _Block, total: Vector, lanes: Vector, factor: int) -> Vector:
+    if block.kind == BYTES:
+        return add_byte_products(total, lanes, full(factor, int32), block.signed)
+    if block.kind == PAIRS:
+        return total + pair_products(lanes, full(factor, int32))
+    numbers, factors = reinterpret(lanes, float32), reinterpret(full(factor, int32), float32)
+    return reinterpret(fma(numbers, factors, reinterpret(total, float32)), int32)
 
 
 @inline
-def _add_floats(rows: int, sums: Sums, numbers: Vector, factors: Address, stride: int) -> Sums:
-    a, b, c, d = sums
-    a = fma(numbers, factors[0], a)
-    if rows > 1:
-        b = fma(numbers, factors[stride], b)
-    if rows > 2:
-        c = fma(numbers, factors[2 * stride], c)
-    if rows > 3:
-        d = fma(numbers, factors[3 * stride], d)
-    return a, b, c, d
-
-
-@inline
-def _add_to_output(rows: int, out: Address, stride: int, units: Address, even: Sums, odd: Sums) -> None:
-    for row in range(rows):
-        total = even[row] + odd[row] if WIDE_REGISTERS else even[row]
-        store(out + row * stride, fma(convert(total, float32), units[row], load(out + row * stride)))
-
-
-@inline
-def _multiply_integers(
-    rows: int, out: Address, operand: Address, units: Address, tile: Tile, ahead: Address, pace: int
-) -> None:
-    stride, mask, zero = tile.depth * tile.planes_along, ((1 << tile.bits) - 1) * 0x10001, full(0, int32)
-    for across in range(tile.planes_across):
-        for strip in range(0, tile.width, LANES):
-            even = odd = zero, zero, zero, zero
-            pairs = view(operand, int32)
-            for plane in range(across, across + tile.planes_along):
-                cells, shift = view(tile.start, int32) + strip, plane * tile.bits
-                for _ in range(tile.depth // 2):
-                    prefetch(ahead)
-                    even = _add_pairs(rows, even, (load(cells) >> shift) & mask, pairs, stride)
-                    codes = (load(cells + tile.width) >> shift) & mask
-                    if WIDE_REGISTERS:
-                        odd = _add_pairs(rows, odd, codes, pairs + 1, stride)
-                    else:
-                        even = _add_pairs(rows, even, codes, pairs + 1, stride)
-                    cells, pairs, ahead = cells + 2 * tile.width, pairs + 2, ahead + pace
-            _add_to_output(rows, out + (across * tile.width + strip), tile.width * tile.planes_across, units, even, odd)
-
-
-@inline
-def _load_numbers(tile: Tile, halves: bool, index: int) -> Vector:
-    return from_fp16(load(view(tile.start, int16) + index)) if halves else load(tile.start + index)
-
-
-@inline
-def _multiply_floats(
-    rows: int, halves: bool, out: Address, operand: Address, units: Address, tile: Tile, ahead: Address, pace: int
-) -> None:
-    zero = full(0, float32)
-    for strip in range(0, tile.width, LANES):
-        even = odd = zero, zero, zero, zero
-        for k in range(0, tile.depth, 2):
-            prefetch(ahead)
-            even = _add_floats(rows, even, _load_numbers(tile, halves, k * tile.width + strip), operand + k, tile.depth)
-            numbers = _load_numbers(tile, halves, (k + 1) * tile.width + strip)
-            if WIDE_REGISTERS:
-                odd = _add_floats(rows, odd, numbers, operand + (k + 1), tile.depth)
-            else:
-                even = _add_floats(rows, even, numbers, operand + (k + 1), tile.depth)
-            ahead = ahead + pace
-        _add_to_output(rows, out + strip, tile.width, units, even, odd)
-
-
-@inline
-def _multiply_rows(
-    rows: int, out: Address, operand: Address, units: Address, tile: Tile, ahead: Address, pace: int
-) -> None:
-    """`rows` is a constant at each call, so the branches on it are compiled out."""
-    if tile.kind == INTEGER:
-        _multiply_integers(rows, out, operand, units, tile, ahead, pace)
-    elif tile.kind == HALF:
-        _multiply_floats(rows, True, out, operand, units, tile, ahead, pace)
+def _add_strip(block: _Block, sums: Sums, cells: Address, strip: int, factors: Address) -> Sums:
+    if strip >= block.strips:
+        return sums
+    if block.kind == HALVES:
+        lanes = reinterpret(from_fp16(load(view(cells, int16) + strip * LANES)), int32)
     else:
-        _multiply_floats(rows, False, out, operand, units, tile, ahead, pace)
+        lanes = load(cells + strip * LANES)
+    a, b, c, d = sums
+    a = _add(block, a, lanes, factors[0])
+    if block.rows > 1:
+        b = _add(block, b, lanes, factors[_APART])
+    if block.rows > 2:
+        c = _add(block, c, lanes, factors[2 * _APART])
+    if block.rows > 3:
+        d = _add(block, d, lanes, factors[3 * _APART])
+    return a, b, c, d
+
+
+@inline
+def _store_strip(block: _Block, sums: Sums, out: Address, strip: int, first: Row) -> None:
+    for row in range(block.rows if strip < block.strips else 0):
+        total = byte_sums(sums[row], block.signed) if block.kind == BYTES else sums[row]
+        product = convert(total, float32) if block.kind < HALVES else reinterpret(total, float32)
+        target = out + (row * _APART + strip * LANES)
+        store(target, fma(product, row_of(first, row).unit, load(target)))
+
+
+@inline
+def _multiply_block(block: _Block, rows: Rows, tile: Tile, lane: int, fetch: Fetch) -> Fetch:
+    """The results from `lane` on."""
+    per_word = 2 if block.kind == HALVES else 1
+    cells, factors, out = tile.start + lane // per_word, rows.factors, opaque(rows.out + lane)
+    zero, left = full(0, int32), tile.depth
+    while left > 0:
+        a = b = c = d = zero, zero, zero, zero
+        steps = min(left, tile.capacity)
+        left -= steps
+        while steps:
+            a, b = _add_strip(block, a, cells, 0, factors), _add_strip(block, b, cells, 1, factors)
+            c, d = _add_strip(block, c, cells, 2, factors), _add_strip(block, d, cells, 3, factors)
+            cells, factors = opaque(cells + tile.width // per_word), opaque(factors + 1)
+            fetch, steps = advance(fetch, block.strips), opaque(steps) - 1
+        _store_strip(block, a, out, 0, rows.first)
+        _store_strip(block, b, out, 1, rows.first)
+        _store_strip(block, c, out, 2, rows.first)
+        _store_strip(block, d, out, 3, rows.first)
+    return fetch
+
+
+@inline
+def _multiply_rows(kind: int, signed: bool, count: int, rows: Rows, tile: Tile, fetch: Fetch) -> Fetch:
+    """The sums fill half of the registers. The last block may reach one strip past the tile's edge."""
+    strips, lane = 2 if WIDE_REGISTERS or count <= 2 else 1, 0
+    while WIDE_REGISTERS and tile.width - lane > 2 * LANES:
+        fetch = _multiply_block(_Block(kind, signed, count, 4), rows, tile, lane, fetch)
+        lane = opaque(lane + 4 * LANES)
+    while lane < tile.width:
+        fetch = _multiply_block(_Block(kind, signed, count, strips), rows, tile, lane, fetch)
+        lane = opaque(lane + strips * LANES)
+    return fetch
+
+
+@inline
+def _multiply_kind(kind: int, signed: bool, count: int, rows: Rows, tile: Tile, fetch: Fetch) -> Fetch:
+    if count == 1:
+        return _multiply_rows(kind, signed, 1, rows, tile, fetch)
+    if count == 2:
+        return _multiply_rows(kind, signed, 2, rows, tile, fetch)
+    if count == 3:
+        return _multiply_rows(kind, signed, 3, rows, tile, fetch)
+    return _multiply_rows(kind, signed, ROWS, rows, tile, fetch)
 
 
 @jit
-def multiply(out: Address, operands: Address, units: Address, rows: int, tile: Tile, ahead: Address, pace: int) -> None:
-    """out[row] += units[row] * operands[row] @ tile.
+def _multiply_some(rows: Rows, count: int, signed: bool, tile: Tile, fetch: Fetch) -> Fetch:
+    if tile.kind == BYTES and signed:
+        return _multiply_kind(BYTES, True, count, rows, tile, fetch)
+    if tile.kind == BYTES:
+        return _multiply_kind(BYTES, False, count, rows, tile, fetch)
+    if tile.kind == PAIRS:
+        return _multiply_kind(PAIRS, True, count, rows, tile, fetch)
+    if tile.kind == HALVES:
+        return _multiply_kind(HALVES, True, count, rows, tile, fetch)
+    return _multiply_kind(FLOATS, True, count, rows, tile, fetch)
 
-    Meanwhile it fetches the memory that is needed next: `pace` bytes from `ahead` for every 32 cells that it reads.
+
+@inline
+def multiply(rows: Rows, count: int, signed: bool, tile: Tile, fetch: Fetch) -> Fetch:
+    """out += unit * factors @ tile, for `count` rows. Only bytes can be unsigned.
+
+    Each ROWS rows take a turn of the fetch for each vector of the tile.
     """
-    for row in range(0, rows, ROWS):
-        sums, operand = out + row * tile.width * tile.planes_across, operands + row * tile.depth * tile.planes_along
-        if rows - row == 1:
-            _multiply_rows(1, sums, operand, units + row, tile, ahead, pace)
-        elif rows - row == 2:
-            _multiply_rows(2, sums, operand, units + row, tile, ahead, pace)
-        elif rows - row == 3:
-            _multiply_rows(3, sums, operand, units + row, tile, ahead, pace)
-        else:
-            _multiply_rows(4, sums, operand, units + row, tile, ahead, pace)
-        pace = 0
+    for first in range(0, count, ROWS):
+        some = Rows(rows.factors + first * _APART, row_of(rows.first, first), rows.out + first * _APART)
+        fetch = _multiply_some(some, count - first, signed, tile, fetch)
+    return fetch
+
+
+@inline
+def rows_for(first: Row, codes: Tile, out: Address) -> Rows:
+    return Rows(view(first.factors, int32) if codes.kind == HALVES else first.digits, first, out)
+
+
+@inline
+def multiply_wanted(first: Row, count: int, codes: Tile, out: Address) -> None:
+    """Multiply the signed digits of the rows that wanted one more. Neighbours share a pass."""
+    start, nothing = 0, Fetch(view(codes.start, uint8), 0)
+    for end in range(count + 1):
+        if end == count or not row_of(first, end).wants_digit:
+            multiply(rows_for(row_of(first, start), codes, out + start * _APART), end - start, True, codes, nothing)
+            start = end + 1
+
+
+@inline
+def passes(count: int) -> int:
+    """Over a tile, for this many rows."""
+    return (count + ROWS - 1) // ROWS

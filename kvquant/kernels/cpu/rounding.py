@@ -8,10 +8,12 @@ from kvquant.format.checks import MAX_HEAD_DIM
 from kvquant.format.layout import DAMPING, PAGE, ROUNDS, SAMPLES
 from kvquant.kernels.cpu.arguments import Call
 from kvquant.kernels.cpu.codes import clamp, nearest_whole, transpose
-from kvquant.kernels.cpu.functions import inline
+from kvquant.kernels.cpu.fetching import Fetch
+from kvquant.kernels.cpu.internals import inline
 from kvquant.kernels.cpu.lanes import (
     LANES,
     Vector,
+    first_of,
     fma,
     full,
     lane_numbers,
@@ -24,7 +26,10 @@ from kvquant.kernels.cpu.lanes import (
     sum_of,
     where,
 )
-from kvquant.kernels.cpu.pointers import Address, view
+from kvquant.kernels.cpu.pointers import Address, opaque, view
+from kvquant.kernels.cpu.products import Rows, multiply
+from kvquant.kernels.cpu.tiles import FLOATS, Tile
+from kvquant.kernels.cpu.work import WRITER_ROWS, Row, Work, row_of
 
 assert SAMPLES == LANES, "a vector holds what each of the samples sees"
 
@@ -61,40 +66,69 @@ def _prepare(folded: Address, dim: int, peak: float, columns: Address, own: Addr
 
 
 @inline
-def round_for_queries(call: Call, keys: Address, folded: Address, spare: Address) -> None:
-    """Replace keys [PAGE, places] by numbers that codes stand for."""
+def _start(call: Call, row: Row, key: Address) -> None:
+    """Round a key to its nearest codes. The row keeps the errors as its factors, and the moves as its query."""
+    place = 0
+    while place < call.head_dim:
+        exact = load(key + place)
+        nearest, move = _neighbours(call, exact)
+        store(key + place, nearest)
+        store(row.factors + place, nearest - exact)
+        store(row.query + place, move)
+        store(row.acc + place, full(0, float32))
+        place = opaque(place + LANES)
+    store(row.products, full(0, float32))
+    row.unit = 1
+
+
+@inline
+def _move_best(call: Call, row: Row, key: Address, ridge: float, own: Address, columns: Address) -> bool:
+    """Move the code that lowers the cost most, if any does. acc holds the samples' part of the cost's slope."""
+    errors, moves, best, place = row.factors, row.query, full(0, float32), 0
+    while place < call.head_dim:
+        move, slope = load(moves + place), fma(load(errors + place), ridge, load(row.acc + place))
+        store(row.acc + place, full(0, float32))
+        gain = move * fma(move * -0.5, load(own + place), 0.0 - slope)
+        # The place rides in the gain's last bits, so that one maximum finds it too.
+        ranked = (reinterpret(gain, int32) & -MAX_HEAD_DIM) | (lane_numbers() + place)
+        best, place = larger(best, where(gain > 0.0, reinterpret(ranked, float32), 0.0)), opaque(place + LANES)
+    top = largest(best)
+    if not top > 0:
+        return False
+    place = first_of(reinterpret(full(top, float32), int32)) & (MAX_HEAD_DIM - 1)
+    store(row.products, fma(load(columns + place * SAMPLES), moves[place], load(row.products)))
+    key[place] += moves[place]
+    errors[place] += moves[place]
+    moves[place] = -moves[place]
+    return True
+
+
+@inline
+def round_for_queries(call: Call, work: Work, keys: Address, folded: Address, spare: Address) -> None:
+    """Replace keys [PAGE, places] by numbers that codes stand for.
+
+    Each key has a row, whose products are the errors that the samples see.
+    """
     dim, peaks = call.head_dim, full(0, float32)
     for start in range(0, SAMPLES * dim, LANES):
         peaks = larger(peaks, magnitude(load(folded + start)))
-    peak = largest(peaks)
-    own, errors, moves, seen, columns = spare, spare + dim, spare + 2 * dim, spare + 3 * dim, spare + 5 * dim
+    peak, own, columns = largest(peaks), spare, spare + dim
     ridge = _prepare(folded, dim, max(peak, float32(1e-30)), columns, own)
-    for token in range(PAGE):
-        key, sees = keys + token * dim, full(0, float32)
-        for place in range(0, dim, LANES):
-            exact = load(key + place)
-            nearest, move = _neighbours(call, exact)
-            store(key + place, nearest)
-            store(errors + place, nearest - exact)
-            store(moves + place, move)
-        for place in range(dim):
-            sees = fma(load(columns + place * SAMPLES), errors[place], sees)
-        for _ in range(ROUNDS if peak > 0 else 0):
-            store(seen, sees)
-            best = full(0, float32)
-            for place in range(0, dim, LANES):
-                move, slope = load(moves + place), load(errors + place) * ridge
-                for sample in range(SAMPLES):
-                    slope = fma(load(folded + (sample * dim + place)), seen[sample], slope)
-                gain = move * fma(move * -0.5, load(own + place), 0.0 - slope)
-                # The place rides in the gain's last bits, so that one maximum finds it too.
-                ranked = (reinterpret(gain, int32) & -MAX_HEAD_DIM) | (lane_numbers() + place)
-                best = larger(best, where(gain > 0.0, reinterpret(ranked, float32), 0.0))
-            seen[0] = largest(best)
-            if not seen[0] > 0:
+    first, nothing = row_of(work, 0), Fetch(call.pages, 0)
+    by_place, by_sample = (
+        Tile(view(columns, int32), FLOATS, dim, SAMPLES, dim),
+        Tile(view(folded, int32), FLOATS, SAMPLES, dim, SAMPLES),
+    )
+    for token in range(0, PAGE, WRITER_ROWS):
+        for index in range(WRITER_ROWS):
+            _start(call, row_of(work, index), keys + (token + index) * dim)
+        if not peak > 0:
+            continue
+        multiply(Rows(view(first.factors, int32), first, first.products), WRITER_ROWS, True, by_place, nothing)
+        for _ in range(ROUNDS):
+            multiply(Rows(view(first.products, int32), first, first.acc), WRITER_ROWS, True, by_sample, nothing)
+            moved = False
+            for index in range(WRITER_ROWS):
+                moved |= _move_best(call, row_of(work, index), keys + (token + index) * dim, ridge, own, columns)
+            if not moved:
                 break
-            place = view(seen, int32)[0] & (MAX_HEAD_DIM - 1)
-            sees = fma(load(columns + place * SAMPLES), moves[place], sees)
-            key[place] += moves[place]
-            errors[place] += moves[place]
-            moves[place] = -moves[place]

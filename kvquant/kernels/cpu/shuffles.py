@@ -6,11 +6,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
-from kvquant.kernels.cpu.lanes import FLOATS, INTEGERS, LANES, Lanes, shuffle
-from kvquant.kernels.cpu.pointers import call_llvm
+from kvquant.kernels.cpu.lanes import FLOATS, INTEGERS, LANES, Lanes, join, shuffle
+from kvquant.kernels.cpu.pointers import call_llvm, hide
 
 NORMALIZER = 0.25
 PIECE_BITS = 128  # shuffles are cheap within a piece of this size, on every processor
@@ -31,46 +30,52 @@ def hadamard(_: Any, x: Any) -> Any:
     return FLOATS(FLOATS), build
 
 
-@intrinsic
-def pair_products(_: Any, a: Any, b: Any) -> Any:
-    """Each lane holds two 16-bit integers. The result is a.low * b.low + a.high * b.high."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        narrow, wide = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (16, 32))
-        products = builder.mul(*(builder.sext(builder.bitcast(x, narrow), wide) for x in args))
-        low, high = (shuffle(builder, products, products, list(range(first, 2 * LANES, 2))) for first in (0, 1))
-        return builder.add(low, high)
-
-    return INTEGERS(INTEGERS, INTEGERS), build
-
-
 def _interleave(builder: Any, a: Any, b: Any, size: int, first: int) -> Any:
     """Within each piece of `size` lanes, half of a's and b's in turns, from lane `first` on."""
     lanes = [piece + first + lane for piece in range(0, LANES, size) for lane in range(size // 2)]
     return shuffle(builder, a, b, [lane + source for lane in lanes for source in (0, LANES)])
 
 
-def _join(builder: Any, pieces: list[Any]) -> Any:
-    if len(pieces) == 1:
-        return pieces[0]
-    low, high = _join(builder, pieces[: len(pieces) // 2]), _join(builder, pieces[len(pieces) // 2 :])
-    return shuffle(builder, low, high, list(range(2 * low.type.count)))
+def _gather_pieces(builder: Any, source: Any, stride: Any, element: Any) -> list[Any]:
+    """One piece of each of 16 rows, in vectors that `_transpose_pieces` turns into columns."""
+    size = PIECE_BITS // element.width
+    # Four registers and multiples of the stride reach all rows. LLVM's own choice would not fit the registers.
+    starts = [hide(builder, builder.gep(source, [builder.mul(stride, stride.type(row))])) for row in range(0, LANES, 4)]
+    rows = [builder.gep(start, [builder.mul(stride, stride.type(row))]) for start in starts for row in range(4)]
+    pieces = [builder.load(builder.bitcast(row, ir.VectorType(element, size).as_pointer()), align=1) for row in rows]
+    return [join(builder, pieces[index::size]) for index in range(size)]
+
+
+def _transpose_pieces(builder: Any, vectors: list[Any]) -> list[Any]:
+    size = len(vectors)
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(vectors[: size // 2], vectors[size // 2 :], strict=True)
+        vectors = [_interleave(builder, a, b, size, first) for a, b in pairs for first in (0, size // 2)]
+    return vectors
 
 
 @intrinsic
 def transposed(_: Any, source: Any, stride: Any) -> Any:
-    """The columns of one piece of each of 16 rows, as a tuple."""
-    size = PIECE_BITS // source.dtype.bitwidth
-    result = types.UniTuple(Lanes(source.dtype), size)
+    """The columns of one piece of each of 16 rows of integers, as a tuple."""
+    result = types.UniTuple(Lanes(source.dtype), PIECE_BITS // source.dtype.bitwidth)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.VectorType(context.get_value_type(source.dtype), size).as_pointer()
-        rows = [builder.gep(args[0], [builder.mul(args[1], cgutils.intp_t(row))]) for row in range(LANES)]
-        pieces = [builder.load(builder.bitcast(row, kind), align=1) for row in rows]
-        vectors = [_join(builder, pieces[index::size]) for index in range(size)]
-        for _ in range(size.bit_length() - 1):
-            pairs = zip(vectors[: size // 2], vectors[size // 2 :], strict=True)
-            vectors = [_interleave(builder, a, b, size, first) for a, b in pairs for first in (0, size // 2)]
-        return context.make_tuple(builder, result, vectors)
+        vectors = _gather_pieces(builder, args[0], args[1], context.get_value_type(source.dtype))
+        return context.make_tuple(builder, result, _transpose_pieces(builder, vectors))
+
+    return result(source, types.intp), build
+
+
+@intrinsic
+def transposed_bytes(_: Any, source: Any, stride: Any) -> Any:
+    """The same for 8 cells of 16 bits, with 4 bytes a lane: the low ones of 4 cells, their high ones, and so again."""
+    result = types.UniTuple(INTEGERS, 4)
+    order = [start + byte + 2 * cell for start in range(0, 4 * LANES, 8) for byte in (0, 1) for cell in range(4)]
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vectors = _gather_pieces(builder, args[0], args[1], ir.IntType(32))
+        as_bytes = [builder.bitcast(x, ir.VectorType(ir.IntType(8), 4 * LANES)) for x in vectors]
+        ordered = [builder.bitcast(shuffle(builder, x, x, order), vectors[0].type) for x in as_bytes]
+        return context.make_tuple(builder, result, _transpose_pieces(builder, ordered))
 
     return result(source, types.intp), build

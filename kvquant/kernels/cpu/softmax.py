@@ -6,11 +6,14 @@ import math
 
 from numba import float32
 
-from kvquant.kernels.cpu.arguments import Call, Work
-from kvquant.kernels.cpu.functions import inline, jit
+from kvquant.kernels.cpu.arguments import Call
+from kvquant.kernels.cpu.internals import inline, jit
 from kvquant.kernels.cpu.lanes import (
     LANES,
+    Vector,
+    any_of,
     convert,
+    first_of,
     fma,
     full,
     lane_numbers,
@@ -22,14 +25,15 @@ from kvquant.kernels.cpu.lanes import (
     where,
 )
 from kvquant.kernels.cpu.numerics import LOG2_E, exp2, tanh
-from kvquant.kernels.cpu.pointers import Address, is_set
+from kvquant.kernels.cpu.pointers import Address, is_set, opaque
 from kvquant.kernels.cpu.tokens import narrow
+from kvquant.kernels.cpu.work import Column, Row
 
 
 @jit
 def decay(call: Call, score: float, peak: float) -> float:
     """exp(scale * (score - peak))."""
-    return largest(exp2(full(score - peak, float32) * (call.scale * LOG2_E)))
+    return first_of(_weight_of(call, full(score, float32), peak))
 
 
 @inline
@@ -53,34 +57,48 @@ def _apply_options(call: Call, scores: Address, tokens: int, distance: int, reac
 
 
 @inline
-def weigh(call: Call, work: Work, columns: int, first: int, tokens: int) -> None:
-    """Turn the scores [columns, tokens] of the keys from position `first` into weights, and update the sums."""
-    for column in range(columns):
-        scores, distance = work.scores + column * tokens, work.positions[column] - first
-        reach = reach_of(call, work.positions[column])
-        masked = distance < tokens - 1 or 0 < reach <= distance
-        if masked or call.softcap or is_set(call.slopes) or tokens == LANES:
-            _apply_options(call, scores, tokens, distance, reach, work.slopes[column])
-        top = full(work.peaks[column], float32)
-        for token in range(0, tokens, LANES):
-            top = larger(top, load(scores + token))
-        peak = largest(top)
-        if peak > work.peaks[column]:
-            alpha = decay(call, work.peaks[column], peak)
-            work.peaks[column] = peak
-            store(work.offsets + column * LANES, load(work.offsets + column * LANES) * alpha)
-            for channel in range(column * call.head_dim, (column + 1) * call.head_dim, LANES):
-                store(work.acc + channel, load(work.acc + channel) * alpha)
-            store(work.totals + column * LANES, load(work.totals + column * LANES) * alpha)
-    # A loop of its own, so that the processor need not wait for one column's peak before it starts the next.
-    factor = float32(call.scale * LOG2_E)
-    for column in range(columns):
-        scores, peak, totals = work.scores + column * tokens, work.peaks[column], load(work.totals + column * LANES)
-        for token in range(0, tokens, LANES):
-            weight = exp2((load(scores + token) - peak) * factor)
-            store(scores + token, weight)
-            totals += weight
-        store(work.totals + column * LANES, totals)
+def _raise_peak(call: Call, column: Column, peak: float) -> None:
+    alpha = _weight_of(call, full(column.peak, float32), peak)
+    for channel in range(0, call.head_dim, LANES):
+        acc = opaque(column.acc + channel)
+        store(acc, load(acc) * alpha)
+    store(column.offset, load(column.offset) * alpha)
+    factor = first_of(alpha)
+    column.peak, column.total, column.segment_total = peak, column.total * factor, column.segment_total * factor
+    column.energy, column.noise = column.energy * factor * factor, column.noise * factor * factor
+
+
+@inline
+def score(call: Call, row: Row, column: Column, first: int, tokens: int, exact: bool) -> None:
+    """Turn a row's products with the keys from position `first` into scores, and keep the column's peak above them."""
+    start = sum_of(load(row.start))
+    for token in range(0, tokens, LANES):
+        store(row.scores + token, load(row.products + token) + start)
+    distance, reach = column.position - first, reach_of(call, column.position)
+    masked = distance < tokens - 1 or 0 < reach <= distance
+    if masked or exact or call.softcap or is_set(call.slopes):
+        _apply_options(call, row.scores, tokens, distance, reach, column.slope)
+    top = full(column.peak, float32)
+    for token in range(0, tokens, LANES):
+        top = larger(top, load(row.scores + token))
+    if any_of(top > column.peak):
+        _raise_peak(call, column, largest(top))
+
+
+@inline
+def _weight_of(call: Call, scores: Vector, peak: float) -> Vector:
+    return exp2((scores - peak) * float32(call.scale * LOG2_E))
+
+
+@inline
+def weigh(call: Call, row: Row, column: Column, tokens: int) -> Vector:
+    """Turn the row's scores into weights. Returns their sum in each lane."""
+    total, peak = full(0, float32), column.peak
+    for token in range(0, tokens, LANES):
+        weight = _weight_of(call, load(row.scores + token), peak)
+        store(row.scores + token, weight)
+        total += weight
+    return total
 
 
 @jit

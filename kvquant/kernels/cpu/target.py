@@ -1,11 +1,12 @@
 """What the processor that Numba compiles for can do. Nothing here is required: it only chooses the faster way."""
 
-from numba.core.registry import cpu_target
+from kvquant.kernels.cpu.internals import compiles_for
 
-_triple, _, _listed = cpu_target.target_context.codegen().magic_tuple()
-_features = _listed.split(",")
+_triple, _, _listed = compiles_for()
+# Numba turns off AVX, and with it all that builds on it, by adding "-avx".
+FEATURES = frozenset(x[1:] for x in _listed.split(",") if x.startswith("+") and "-avx" not in _listed.split(","))
 
 # Where the processor cannot, LLVM would call a function that Numba does not link.
-CONVERTS_FP16 = _triple.startswith(("aarch64", "arm64")) or ("+f16c" in _features and "-avx" not in _features)
-# One register then holds a whole vector, so four rows' sums are too few to keep the multipliers busy.
-WIDE_REGISTERS = "+avx512bw" in _features
+CONVERTS_FP16 = _triple.startswith(("aarch64", "arm64")) or "f16c" in FEATURES
+# One register then holds a whole vector, and there are enough for twice as many sums.
+WIDE_REGISTERS = "avx512bw" in FEATURES

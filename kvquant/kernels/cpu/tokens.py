@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from numba import float32, int16, int32, int64, uint8
 
-from kvquant.format.layout import PAGE, RING, RING_ROWS, SAMPLE_STRIDE
+from kvquant.format.layout import BLOCK, PAGE, RING, RING_ROWS, SAMPLE_STRIDE
 from kvquant.kernels.cpu.arguments import BFLOAT16, FLOAT32, REACH, Call, Span
-from kvquant.kernels.cpu.functions import inline, jit
+from kvquant.kernels.cpu.fetching import Fetch, advance
+from kvquant.kernels.cpu.internals import inline, jit
 from kvquant.kernels.cpu.lanes import LANES, Vector, convert, load, reinterpret, store
 from kvquant.kernels.cpu.numerics import from_fp16, to_bf16, to_fp16
-from kvquant.kernels.cpu.pointers import Address, copy_bytes, is_set, view
+from kvquant.kernels.cpu.pointers import Address, copy_bytes, is_set, opaque, view
 
 KEYS, VALUES, QUERIES = range(3)
 
@@ -41,6 +42,24 @@ def copy_channels(call: Call, target: Address, source: Address, stride: int) -> 
             copy_bytes(target + channel * size, source + channel * stride * size, size)
 
 
+@inline
+def _load_floats(dtype: int, source: Address, index: int) -> Vector:
+    if dtype == FLOAT32:
+        return load(view(source, float32) + index)
+    bits = load(view(source, int16) + index)
+    return reinterpret(convert(bits, int32) << 16, float32) if dtype == BFLOAT16 else from_fp16(bits)
+
+
+@jit
+def _widen_run(call: Call, target: Address, source: Address, count: int, fetch: Fetch) -> Fetch:
+    """It takes a turn of the fetch for each vector."""
+    index = 0
+    while index < count:
+        store(target + index, _load_floats(call.dtype, source, index))
+        index, fetch = opaque(index + LANES), advance(fetch, 1)
+    return fetch
+
+
 @jit
 def widen(call: Call, target: Address, source: Address, stride: int) -> None:
     """One head of one token, as floats."""
@@ -48,14 +67,17 @@ def widen(call: Call, target: Address, source: Address, stride: int) -> None:
         packed = view(target + call.head_dim, uint8) + -call.head_dim * call.element_bytes  # widened in place
         copy_channels(call, packed, source, stride)
         source = packed
-    for channel in range(0, call.head_dim, LANES):
-        if call.dtype == FLOAT32:
-            x = load(view(source, float32) + channel)
-        elif call.dtype == BFLOAT16:
-            x = reinterpret(convert(load(view(source, int16) + channel), int32) << 16, float32)
-        else:
-            x = from_fp16(load(view(source, int16) + channel))
-        store(target + channel, x)
+    _widen_run(call, target, source, call.head_dim, Fetch(source, 0))
+
+
+@jit
+def place(target: Address, source: Address, dim: int) -> None:
+    """A key's or a query's channels in the order of its places."""
+    blocks, block = dim // BLOCK, 0
+    while block < blocks:
+        for lane in range(BLOCK):
+            target[block * BLOCK + lane] = source[lane * blocks + block]
+        block = opaque(block + 1)
 
 
 @inline
@@ -105,11 +127,19 @@ def locate(call: Call, task: Span, head: int, which: int, position: int) -> tupl
 
 
 @jit
-def load_exact(call: Call, target: Address, task: Span, head: int, which: int, start: int, end: int) -> None:
-    """Keys, values or queries as floats [end - start, head_dim]."""
-    for position in range(start, end):
-        source, stride = locate(call, task, head, which, position)
+def load_exact(
+    call: Call, target: Address, task: Span, head: int, which: int, start: int, end: int, fetch: Fetch
+) -> Fetch:
+    """Keys or values of one page as floats [end - start, head_dim]. Those that were cached lie side by side."""
+    cached = max(start, min(end, task.length) if is_set(call.k) else end)
+    if start < cached:
+        fetch = _widen_run(
+            call, target, locate(call, task, head, which, start)[0], (cached - start) * call.head_dim, fetch
+        )
+    for position in range(cached, end):
+        source, stride = _in_inputs(call, task, head, which, position)
         widen(call, target + (position - start) * call.head_dim, source, stride)
+    return fetch
 
 
 @jit

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from kvquant.format.layout import BLOCK, PAGE, SAMPLE_STRIDE, SAMPLES, SHORT_STEP
+from kvquant.format.layout import PAGE, SAMPLE_STRIDE, SAMPLES, SHORT_STEP
 from kvquant.kernels.cpu.arguments import APPENDS, NEXT_ITEM, TASKS, Call, Span, count_call, load_task
 from kvquant.kernels.cpu.encoder import write_keys, write_values
-from kvquant.kernels.cpu.functions import inline, jit
-from kvquant.kernels.cpu.pointers import Address, is_set, take_next
+from kvquant.kernels.cpu.fetching import Fetch
+from kvquant.kernels.cpu.internals import inline, jit
+from kvquant.kernels.cpu.pointers import LINE, Address, is_set, take
 from kvquant.kernels.cpu.tokens import (
     KEYS,
     QUERIES,
@@ -17,31 +18,34 @@ from kvquant.kernels.cpu.tokens import (
     load_exact,
     locate,
     page_number,
+    place,
     record_of,
+    widen,
 )
+from kvquant.kernels.cpu.work import Work, writer_area
 
 
 @jit
 def _load_placed(call: Call, target: Address, task: Span, head: int, which: int, position: int) -> None:
     """One key or query, in the order of a key's places. The row after `target` is overwritten."""
-    channels, blocks = target + call.head_dim, call.head_dim // BLOCK
-    load_exact(call, channels, task, head, which, position, position + 1)
-    for block in range(blocks):
-        for lane in range(BLOCK):
-            target[block * BLOCK + lane] = channels[lane * blocks + block]
+    channels, (source, stride) = target + call.head_dim, locate(call, task, head, which, position)
+    widen(call, channels, source, stride)
+    place(target, channels, call.head_dim)
 
 
 @inline
-def _write_record(call: Call, area: Address, task: Span, head: int, index: int, record: Address) -> None:
-    dim, start = call.head_dim, index * PAGE
+def _write_record(call: Call, work: Work, task: Span, head: int, index: int, record: Address) -> None:
+    dim, start, area = call.head_dim, index * PAGE, writer_area(work)
     queries, spare = area + PAGE * dim, area + (PAGE + SAMPLES) * dim
-    load_exact(call, area, task, head, VALUES, start, start + PAGE)
+    load_exact(
+        call, area, task, head, VALUES, start, start + PAGE, Fetch(locate(call, task, head, KEYS, start)[0], LINE // 4)
+    )
     sink = write_values(call, record, area, spare)
     for token in range(PAGE):
         _load_placed(call, area + token * dim, task, head, KEYS, start + token)
     for sample in range(SAMPLES):
         _load_placed(call, queries + sample * dim, task, head, QUERIES, start + (sample + 1) * SAMPLE_STRIDE - 1)
-    write_keys(call, record, area, sink, queries, spare)
+    write_keys(call, work, record, area, sink, queries, spare)
 
 
 @inline
@@ -53,9 +57,9 @@ def _copy_record(call: Call, task: Span, head: int, index: int, record: Address)
 
 
 @inline
-def write(call: Call, area: Address) -> None:
+def write(call: Call, work: Work) -> None:
     """An item is a KV head and a page of a sequence. Its first page may start in the ring, so that item appends."""
-    item, passed, appends = take_next(call.progress + NEXT_ITEM), 0, is_set(call.k)
+    item, passed, appends = take(call.progress + NEXT_ITEM, 1), 0, is_set(call.k)
     if item == 0 and call.counts:
         count_call(call)
     for number in range(call.plan[TASKS] * call.plan[APPENDS]):
@@ -70,8 +74,8 @@ def write(call: Call, area: Address) -> None:
             if page >= 0 and call.exact:
                 _copy_record(call, task, head, index, record_of(call, page, head))
             elif page >= 0:
-                _write_record(call, area, task, head, index, record_of(call, page, head))
+                _write_record(call, work, task, head, index, record_of(call, page, head))
             if tile == 0 and appends:
                 append(call, task, head)
-            item = take_next(call.progress + NEXT_ITEM)
+            item = take(call.progress + NEXT_ITEM, 1)
         passed += items

@@ -1,16 +1,15 @@
-"""What is particular to the CPU loop: its splits, its threads and its 16-bit operands."""
+"""What is particular to the CPU loop: its splits and its threads."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import DEVICE, add, checked_step, contents, make_cache, page_bytes, peaked, qkv, same, step
+from harness import DEVICE, add, checked_step, contents, error, make_cache, page_bytes, peaked, qkv, same, step
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvquant import PagedQuantCache, ops
 from kvquant.format.layout import FORMATS
-from kvquant.hf.deferred import Deferred
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="the tests' tensors are on the GPU")
 
@@ -89,18 +88,33 @@ def test_more_pages_than_the_encoder_takes_at_once():
     assert same(*([[page_bytes(cache, seq), contents(cache, seq)] for seq in seqs] for cache in caches))
 
 
-def test_the_largest_products_do_not_overflow():
-    """Every code is 255, and every folded query is at its limit."""
-    cache = make_cache("cpu", "int8", heads=1, dim=256, dtype=torch.float32)
+@pytest.mark.parametrize(("spec", "dim"), [("int8", 256), ("int8", 512), ("int4", 128), ("int4", 512)])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_products_do_not_overflow(spec, dim, sign):
+    """Every code is the highest, and every digit of the folded queries and of the weights is at its limit."""
+    cache = make_cache("cpu", spec, heads=1, dim=dim, dtype=torch.float32)
     layer, seq = cache.layers[0], add(cache, *qkv(cache, 96)[1:])
     record, data = layer.storage.record, layer.storage.pages[layer.storage.table[0, 0], 0]
     data[: record.code_bytes] = 255
-    zero, gain, key_step = data[record.key_zero : record.value_zero].view(torch.float16).view(3, 256)
+    zero, gain, key_step = data[record.key_zero : record.value_zero].view(torch.float16).view(3, dim)
     zero[:], gain[:], key_step[:] = 0, 1, 2.0**-9
+    data[record.value_step :].view(torch.float16)[:] = 0.1
     q, k, v = qkv(cache, 1)
     q[:] = 0
-    q[..., :16] = 1  # the first place of each block, which the rotation spreads evenly
+    q[..., : dim // 16] = sign  # the first place of each block, which the rotation spreads evenly
     checked_step(cache, {seq: 1}, q, k, v, return_lse=True)
+
+
+@pytest.mark.parametrize("heads", [1, 8])
+def test_other_sequences_change_only_the_last_bits(heads):
+    """They move the cuts between shares, which must not change which pages get a second digit."""
+    results = []
+    for before in 0, 700, 12_345:
+        torch.manual_seed(0)
+        cache = make_cache("cpu", "int4", heads=heads, dim=32, dtype=torch.float32, max_tokens=24_000)
+        (q, k, v), mine = qkv(cache, 2), add(cache, *qkv(cache, 9000)[1:])
+        results.append(step(cache, {add(cache, *qkv(cache, before)[1:]): 1, mine: 1}, q, k, v)[1])
+    assert max(error(x, results[0]) for x in results) < 1e-4
 
 
 def test_a_huge_softcap_changes_nothing():
@@ -121,11 +135,3 @@ def test_a_wild_table_touches_nothing_outside_the_pool(entries, length):
     read = (entries + [-1] * 9)[: max(0, length - 32) // 64]
     assert out.isfinite().all() if all(0 <= page < 4 for page in read) else out.isnan().all()
     assert not layer.pages[[0, 5]].any()
-
-
-def test_a_tensor_without_memory_is_refused():
-    cache = make_cache("cpu")
-    q, k, v = qkv(cache, 1)
-    cache.begin_step({cache.add_sequence(): 1})
-    with pytest.raises(TypeError, match="q, k and v must have memory of their own, got Tensor, Deferred and Tensor"):
-        cache.layers[0](q, Deferred(None, lambda: k, k.shape, k.dtype, k.device), v)

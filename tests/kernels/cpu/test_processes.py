@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-import torch
 from harness import DEVICE, ROOT, run_python
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="the tests' tensors are on the GPU")
@@ -21,14 +20,19 @@ def step():
     return out.tolist()
 """
 COMPILED = "step(); print(kvquant.__file__, 'numba.np.linalg' in sys.modules)"  # only the compiler imports that
-ATTENTION_TESTS = "-m", "pytest", "-q", "tests/kernels/test_attention.py", "tests/kernels/test_faults.py", "-k", "cpu"
+AVX2 = "+avx2,+fma,+f16c"
+FILES = "tests/kernels/test_attention.py", "tests/kernels/test_faults.py", "tests/kernels/cpu/test_loop.py"
+ATTENTION_TESTS = "-m", "pytest", "-q", *FILES, "-k", "cpu and not any_step"
 
 
-@pytest.mark.parametrize(("name", "features"), [("generic", ""), ("haswell", "+avx2,+fma,+f16c")])
+@pytest.mark.parametrize(
+    ("name", "features"), [("generic", ""), ("haswell", AVX2), ("skylake-avx512", f"{AVX2},+avx512bw")]
+)
 @pytest.mark.slow
 def test_other_targets(name, features, monkeypatch, tmp_path):
-    if features and not torch.cpu.get_capabilities().get("avx2"):
-        pytest.skip("needs AVX2")
+    present = pytest.importorskip("kvquant.kernels.cpu.target").FEATURES
+    if any(feature[1:] not in present for feature in features.split(",") if feature):
+        pytest.skip(f"needs {features}")
     monkeypatch.setenv("NUMBA_CPU_NAME", name)
     monkeypatch.setenv("NUMBA_CPU_FEATURES", features)
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
@@ -79,6 +83,40 @@ def test_a_read_only_install_compiles_once_and_again_after_an_edit(tmp_path, mon
     (tmp_path / "home").touch()
     warned = "import warnings; warnings.showwarning = lambda message, *_: print(message)\n"
     assert "Set NUMBA_CACHE_DIR to a writable folder" in run_python("-c", warned + script)
+
+
+@pytest.mark.slow
+def test_targets_keep_files_of_their_own_and_a_damaged_one_is_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    script = STEP + "print(hash(str(step())), 'numba.np.linalg' in sys.modules)"
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
+    result, _ = run_python("-c", script).split()
+    (file,) = tmp_path.rglob("loop-*")
+    code = file.read_bytes()
+    for damaged in b"", code[:20_000] + bytes(4096) + code[24_096:]:
+        file.write_bytes(damaged)
+        assert run_python("-c", script).split() == [result, "True"]
+    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
+    assert run_python("-c", script).split()[1] == "True"
+    monkeypatch.delenv("NUMBA_CPU_NAME")
+    assert len(list(tmp_path.rglob("loop-*"))) == 2
+    assert run_python("-c", script).split() == [result, "False"]
+
+
+def message_of(script):
+    return run_python("-c", f"{STEP}\n{script}\ntry: step()\nexcept Exception as error: print(repr(error))")
+
+
+def test_with_numbas_compiler_off_the_error_names_the_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
+    assert "NUMBA_DISABLE_JIT forbids: unset it, or pass backend='reference'" in message_of("")
+
+
+def test_a_numba_whose_private_interfaces_differ_is_refused():
+    message = message_of("from numba.core import codegen; del codegen.CPUCodeLibrary._optimize_final_module")
+    assert "does not fit Numba" in message
+    assert "it has no JITCodeLibrary._optimize_final_module" in message
 
 
 def test_without_numba_the_error_names_the_way_on():
