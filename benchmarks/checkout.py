@@ -54,3 +54,8 @@ def read_csv(path: Path) -> list[dict[str, Any]]:
 def merged(old: list[dict[str, Any]], new: list[dict[str, Any]], keys: Sequence[str]) -> list[dict[str, Any]]:
     """A new row takes the place of the old one with the same `keys`, so that a partial run loses nothing."""
     return list({tuple(str(row[key]) for key in keys): row for row in (*old, *new)}.values())
+
+
+def beside_other_hardware(path: Path, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The rows of a whole run, after those that other kinds of processor have left in the file."""
+    return [row for row in read_csv(path) if row["hardware"] != rows[0]["hardware"]] + rows

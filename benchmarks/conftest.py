@@ -18,4 +18,4 @@ def pytest_sessionfinish(session: Any) -> None:
         for x in timed
     ]
     if rows:
-        checkout.write_csv(path, checkout.merged(checkout.read_csv(path), rows, ["call"]), quiet=True)
+        checkout.write_csv(path, checkout.merged(checkout.read_csv(path), rows, ["hardware", "call"]), quiet=True)

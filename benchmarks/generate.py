@@ -122,7 +122,8 @@ def main() -> None:
         for shape in args.shapes:
             batch, context = map(int, shape.split("x"))
             rows += [about | {"batch": batch, "context": context} | row for row in compare(model, batch, context, args)]
-    checkout.write_csv(args.out / f"{card_name(device_name(device))}-{args.name}.csv", rows, show=True)
+    path = args.out / f"{card_name(device_name(device))}-{args.name}.csv"
+    checkout.write_csv(path, checkout.beside_other_hardware(path, rows), show=True)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from kvquant.measure.workloads import Problem
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DENSE = "bf16 SDPA"
+DENSE = "dense"
 WINDOWS, TOKENS = 2, 768  # of text; `kvquant quality` measures at length
 SLOW_STEPS = 2  # in a sample of the reference or of Triton's interpreter
 
@@ -85,12 +85,14 @@ def _is_tuned(format: str, problem: Problem) -> bool:
 
 
 def _time(name: str, problem: Problem, backend: str) -> dict[str, Any]:
+    from kvquant.measure.baseline import fastest_dense_step
     from kvquant.measure.timing import measure
     from kvquant.measure.workloads import fastest_sdpa_step, kvquant_step
 
     result: dict[str, Any] = {}
     if name == DENSE:
-        workload, error, result["way"] = fastest_sdpa_step(problem)
+        sdpa = _, error, _ = fastest_sdpa_step(problem)  # the error of plain bf16, whichever way is fastest
+        workload, _, result["way"] = fastest_dense_step(problem, sdpa)
     else:
         workload, error = kvquant_step(problem, name, backend)
         result["tuned"] = _is_tuned(name, problem) if backend == "triton" else None
@@ -143,8 +145,11 @@ def bench(
         layer, advance = architecture.layers[0], start("Decode time")
         cold = on_gpu or backend == "cpu"  # the others are too slow to wait for, and too slow for memory to matter
         problem = Problem((length,) * count, layer.q_heads, layer.kv_heads, layer.key_dim, where, cold=cold)
+        # A CPU also holds the fastest dense cache so far and the next one, which may both be fp32.
         check_fits(
-            problem.dense_bytes + 4 * problem.dense_bytes // count, where, f"--batch {count} and --context {length}"
+            (1 if on_gpu else 5) * problem.dense_bytes + 4 * problem.dense_bytes // count,
+            where,
+            f"--batch {count} and --context {length}",
         )
         results = []
         for name in *names, DENSE:

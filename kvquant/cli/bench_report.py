@@ -85,7 +85,7 @@ def _show_times(results: list[Result]) -> None:
         ]
         for x in results
     ]
-    title = f"Decode time of one layer's step, beside the fastest way to call SDPA here ({dense['way']})"
+    title = f"Decode time of one layer's step, beside PyTorch's fastest dense attention here ({dense['way']})"
     show_table(title, ["format", "microseconds", "GB/s read", "speed against dense"], rows)
     for tuned, settings in (True, "the launch settings from `kvquant tune`"), (False, "the default launch settings"):
         if names := [x["format"] for x in results if x.get("tuned") is tuned]:

@@ -10,6 +10,15 @@ from typing import NamedTuple
 
 import torch
 
+# Those that change which kernel is fastest, by PyTorch's names.
+_EXTENSIONS = {
+    "avx512_vnni": "VNNI",
+    "avx_vnni": "VNNI",
+    "avx512_bf16": "bf16",
+    "amx_bf16": "AMX",
+    "dot": "dot product",
+}
+
 
 class Timing(NamedTuple):
     """Microseconds per call: the median, least and greatest of the samples."""
@@ -45,7 +54,9 @@ def hardware_name(device: torch.device) -> str:
         return device_name(device)
     about, threads = torch.cpu.get_capabilities(), torch.get_num_threads()
     name = about.get("cpu_name") or about["architecture"]
-    return f"{name} ({torch.backends.cpu.get_cpu_capability()}), {threads} thread{'s' if threads > 1 else ''}"
+    extensions = dict.fromkeys(label for feature, label in _EXTENSIONS.items() if about.get(feature))
+    kind = ", ".join([torch.backends.cpu.get_cpu_capability(), *extensions])
+    return f"{name} ({kind}), {threads} thread{'s' if threads > 1 else ''}"
 
 
 def _event_sampler(workload: Workload, steps: int) -> Callable[[], float]:

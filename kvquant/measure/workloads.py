@@ -168,7 +168,7 @@ def _dense_caches(problem: Problem) -> list[Tensor]:
 
 
 @lru_cache(maxsize=1)
-def _causal_rows(tokens: int, group: int, length: int, device: torch.device) -> Tensor:
+def causal_rows(tokens: int, group: int, length: int, device: torch.device) -> Tensor:
     """The mask for a group's heads as rows. A model would build it once for all layers."""
     hidden = torch.full((tokens, length), -torch.inf, dtype=torch.bfloat16, device=device)
     return hidden.triu(length - tokens + 1).repeat(group, 1)
@@ -185,7 +185,7 @@ def attend_densely(q: Tensor, k: Tensor, v: Tensor, way: str) -> Tensor:
     rows = q.reshape(batch, k.shape[1], -1, head_dim)
     count = rows.shape[2]
     if tokens > 1:
-        hidden = _causal_rows(tokens, count // tokens, k.shape[2], q.device)
+        hidden = causal_rows(tokens, count // tokens, k.shape[2], q.device)
         return scaled_dot_product_attention(rows, k, v, hidden).reshape(q.shape).transpose(1, 2)
     if way == "heads as rows" or count >= PADDED_ROWS:
         return scaled_dot_product_attention(rows, k, v)

@@ -2,7 +2,7 @@
 
 from kvquant.cli.bench_report import verdict
 
-DENSE = {"format": "bf16 SDPA", "microseconds": 100, "kl": 4e-5}
+DENSE = {"format": "dense", "microseconds": 100, "kl": 4e-5}
 INT8 = {"format": "int8", "bytes": 54, "saving": 1.85, "microseconds": 125, "kl": 1e-5}
 FP8 = INT8 | {"format": "fp8", "kl": 5e-4}
 INT4 = {"format": "int4", "bytes": 29, "saving": 3.45, "microseconds": 25, "kl": 3e-3}

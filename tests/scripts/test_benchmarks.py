@@ -1,6 +1,7 @@
 """The benchmark scripts, end to end at sizes where their times mean nothing."""
 
 import csv
+from importlib.util import find_spec
 
 import pytest
 from harness import DEVICE, MODEL, run_python
@@ -43,10 +44,36 @@ def test_decode_reports_missing_peers_and_carries_on(tmp_path):
 def test_the_cpu_is_timed_beside_sdpa(tmp_path):
     run_python("benchmarks/cpu.py", "--tiny", "--only", "kvquant|llama", "--out", tmp_path)
     timings = rows(tmp_path / "cpu-decode.csv")
-    assert {("sdpa", "bf16", "1"), ("kvquant", "int4", "1"), ("kvquant", "fp8", "4")} <= {
+    assert {("sdpa", "bf16", "1"), ("PyTorch", "dense", "1"), ("kvquant", "int4", "1"), ("kvquant", "fp8", "4")} <= {
         (row["kernel"], row["format"], row["tokens"]) for row in timings
     }
     assert all(float(row["microseconds"]) > 0 for row in timings if row["kernel"] != "llama.cpp")
+
+
+@pytest.mark.slow
+def test_the_cpus_peers_are_right_and_another_cpus_rows_stay(tmp_path):
+    if not all(map(find_spec, ["onnxruntime", "onnx", "openvino"])):
+        pytest.skip("needs the peers")
+    command = "benchmarks/cpu.py", "--tiny", "--only", "ONNX|OpenVINO", "--out", tmp_path
+    path = tmp_path / "cpu-decode.csv"
+    run_python(*command)
+    first = rows(path)
+    for peer in "ONNX Runtime", "OpenVINO":
+        assert len([row for row in first if row["kernel"] == peer]) == 3  # a format that is wrong would be left out
+    path.write_text(path.read_text().replace(first[0]["hardware"], "another CPU"))
+    run_python(*command)
+    assert len(rows(path)) == 2 * len(first)
+
+
+@pytest.mark.slow
+@pytest.mark.model
+def test_real_activations(tmp_path):
+    (tmp_path / "text").write_text(read_text(None)[:20_000], encoding="utf-8")
+    run_python("benchmarks/activations.py", tmp_path / "text", "--models", MODEL, "--tiny", "--out", tmp_path)
+    timings = rows(tmp_path / "cpu-activations.csv")
+    assert [(row["format"], row["q_heads"], row["kv_heads"]) for row in timings] == [
+        (spec, "9", "3") for spec in ("int4", "int8", "fp8")
+    ]
 
 
 def test_throughput_gives_both_caches_the_same_memory(tmp_path):
