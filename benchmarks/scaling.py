@@ -11,7 +11,7 @@ import torch
 from report import card_name
 
 from kvquant import PagedQuantCache
-from kvquant.measure.timing import device_name
+from kvquant.measure.timing import device_name, hardware_name
 from kvquant.ops.storage import parse_device
 
 
@@ -57,9 +57,11 @@ def measure(batch: int, context: int, device: torch.device) -> dict[str, object]
 def main() -> None:
     device = parse_device(None)
     measure(1, 256, device)  # imports and compiles
-    rows = [measure(batch, context, device) for batch in (8, 80) for context in (4096, 40_960)]
+    about = {"hardware": hardware_name(device)}
+    rows = [about | measure(batch, context, device) for batch in (8, 80) for context in (4096, 40_960)]
     name = device_name(device)
-    checkout.write_csv(checkout.RESULTS / f"{card_name(name)}-scaling.csv", rows, show=True)
+    path = checkout.RESULTS / f"{card_name(name)}-scaling.csv"
+    checkout.write_csv(path, checkout.beside_other_hardware(path, rows), show=True)
 
 
 if __name__ == "__main__":

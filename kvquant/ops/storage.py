@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import mmap
 import os
 from typing import Any
 
@@ -15,6 +17,8 @@ from kvquant.kernels.calls import Storage
 from kvquant.kernels.reference import codec
 from kvquant.kernels.reference.tokens import read_cached
 from kvquant.ops.plan import paged_count
+
+HUGE_PAGE = 2 << 20  # bytes
 
 
 def parse_device(device: Any) -> torch.device:
@@ -47,12 +51,25 @@ def check_room(shape: CacheShape, device: torch.device) -> None:
     check_fits(shape.storage_bytes(), device, f"max_tokens={shape.max_tokens} and max_seqs={shape.max_seqs}")
 
 
+def _ask_for_huge_pages(x: Tensor) -> None:
+    """Reading a long context otherwise waits for address translations, for up to a tenth of a CPU's step.
+
+    It is advice to Linux, as NumPy gives for its large arrays, so a refusal changes nothing else.
+    """
+    start, end = -(-x.data_ptr() // HUGE_PAGE), (x.data_ptr() + x.nbytes) // HUGE_PAGE
+    if start < end and hasattr(mmap, "MADV_HUGEPAGE"):
+        address, size = ctypes.c_void_p(start * HUGE_PAGE), ctypes.c_size_t((end - start) * HUGE_PAGE)
+        ctypes.CDLL(None).madvise(address, size, mmap.MADV_HUGEPAGE)
+
+
 def allocate(size: tuple[int, ...], dtype: torch.dtype, device: torch.device, old: Tensor | None = None) -> Tensor:
     """Uninitialized memory that starts with the contents of `old`, and can be written in any autograd mode."""
     if old is not None and old.shape == size:
         return old
     with torch.inference_mode(False):
         new = torch.empty(size, dtype=dtype, device=device)
+    if new.is_cpu and not torch.compiler.is_compiling():
+        _ask_for_huge_pages(new)
     if old is not None:
         new[: len(old)] = old[: len(new)]
     return new

@@ -85,18 +85,21 @@ class Form(NamedTuple):
     def capacity(self) -> int:
         return 2**7 if self.in_halves else 2**21
 
+    def _pieces(self, builder: Any, x: Any) -> list[Any]:
+        return [shuffle(builder, x, x, list(range(first, first + self.lanes))) for first in range(0, LANES, self.lanes)]
+
     def add_products(self, builder: Any, sums: Any, codes: Any, digits: Any, signed: bool) -> Any:
-        results = []
-        for first in range(0, LANES, self.lanes):
-            pieces = (shuffle(builder, x, x, list(range(first, first + self.lanes))) for x in (sums, codes, digits))
-            results.append(self.multiply(builder, *pieces, signed))  # type: ignore[call-arg]
-        return join(builder, results)
+        pieces = zip(*(self._pieces(builder, x) for x in (sums, codes, digits)), strict=True)
+        return join(builder, [self.multiply(builder, a, b, c, signed) for a, b, c in pieces])
 
     def read(self, builder: Any, sums: Any, signed: bool) -> Any:
         if not self.in_halves:
             return sums
-        if signed:
-            return _multiply_pairs(builder, sums, _splat(sums, 0x10001))
+        if signed:  # given the plain pattern with ones, LLVM would choose slower instructions
+            name = "llvm.x86.avx512.pmaddw.d.512" if self.lanes == 16 else "llvm.x86.avx2.pmadd.wd"
+            halves = [_as(builder, piece, 16) for piece in self._pieces(builder, sums)]
+            kind = ir.VectorType(sums.type.element, self.lanes)
+            return join(builder, [call_llvm(builder, name, kind, x, _splat(x, 1)) for x in halves])
         return builder.add(builder.and_(sums, _splat(sums, 0xFFFF)), builder.lshr(sums, _splat(sums, 16)))
 
 
