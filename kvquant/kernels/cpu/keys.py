@@ -17,10 +17,10 @@ from kvquant.kernels.cpu.lanes import LANES, Vector, any_of, fma, full, larger, 
 from kvquant.kernels.cpu.noise import afford_scores, find_norms, is_too_noisy, sum_weights
 from kvquant.kernels.cpu.numerics import ROUNDER, from_fp16
 from kvquant.kernels.cpu.pointers import Address, opaque, prefetch, view
-from kvquant.kernels.cpu.products import multiply, multiply_wanted, rows_for
+from kvquant.kernels.cpu.products import multiply_codes, multiply_wanted
 from kvquant.kernels.cpu.shuffles import NORMALIZER, hadamard
 from kvquant.kernels.cpu.softmax import score, weigh
-from kvquant.kernels.cpu.tiles import FP8_UNIT, Tile, unpack
+from kvquant.kernels.cpu.tiles import FP8_UNIT, Codes, codes_at, unpack_whole
 from kvquant.kernels.cpu.work import Column, Columns, Row, Work, column_of, row_of
 
 _ZERO, _GAIN, _STEP = range(0, 3 * MAX_HEAD_DIM, MAX_HEAD_DIM)  # in `key_scales`
@@ -71,7 +71,7 @@ def _round_query(call: Call, row: Row, kind: int, dither: Vector) -> None:
 
 
 @jit
-def _add_digits(call: Call, work: Work, count: int, keys: Tile, dither: Vector) -> None:
+def _add_digits(call: Call, work: Work, count: int, keys: Codes, dither: Vector) -> None:
     for index in range(count):
         row = row_of(work, index)
         if row.wants_digit:
@@ -81,14 +81,11 @@ def _add_digits(call: Call, work: Work, count: int, keys: Tile, dither: Vector) 
 
 
 @inline
-def _multiply_keys(
-    call: Call, work: Work, columns: Columns, page: int, record: Address, fetch: Fetch
-) -> tuple[Tile, Fetch]:
+def _multiply_keys(call: Call, work: Work, columns: Columns, page: int, keys: Codes, fetch: Fetch) -> Fetch:
     """Each stage is a loop of its own, so that the processor need not finish one row before it starts the next."""
     for index in range(columns.size):
         _fold_query(call, work, row_of(work, index), column_of(columns.first, index))
-    keys, fetch = unpack(work.tile, record, call.key_bits, call.key_floating, call.head_dim, True, fetch)
-    dither = thresholds(page, 0)
+    fetch, dither = unpack_whole(keys, fetch), thresholds(page, 0)
     for index in range(columns.size):
         row = row_of(work, index)
         if call.key_floating:
@@ -97,7 +94,7 @@ def _multiply_keys(
             _round_query(call, row, keys.kind, dither)
     find_norms(call, work, keys)
     row = row_of(work, 0)
-    fetch = multiply(rows_for(row, keys, row.products), columns.size, True, keys, fetch)
+    fetch = multiply_codes(row, columns.size, True, keys, row.products, fetch)
     for digit in range(1, _MORE_DIGITS + 1):
         wanted = 0
         for index in range(columns.size):
@@ -107,13 +104,14 @@ def _multiply_keys(
         if not wanted:
             break
         _add_digits(call, work, columns.size, keys, thresholds(page, digit))
-    return keys, fetch
+    return fetch
 
 
 @inline
 def attend_keys(call: Call, work: Work, columns: Columns, page: int, record: Address, fetch: Fetch) -> Fetch:
     """A row whose weights turn out to matter too much for its digits gets one more, and is weighed again."""
-    keys, fetch = _multiply_keys(call, work, columns, page, record, fetch)
+    keys = codes_at(record, call.key_bits, call.key_floating, call.head_dim, True, work.tile)
+    fetch = _multiply_keys(call, work, columns, page, keys, fetch)
     for index in range(columns.size):
         score(call, row_of(work, index), column_of(columns.first, index), page * PAGE, PAGE, False)
     for index in range(columns.size):

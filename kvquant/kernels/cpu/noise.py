@@ -19,7 +19,7 @@ from kvquant.kernels.cpu.arguments import Call, Span
 from kvquant.kernels.cpu.dots import add_byte_products, byte_sums
 from kvquant.kernels.cpu.internals import inline
 from kvquant.kernels.cpu.lanes import LANES, Vector, convert, fma, full, load, magnitude, store, sums_of
-from kvquant.kernels.cpu.tiles import BYTES, Tile
+from kvquant.kernels.cpu.tiles import BYTES, Codes
 from kvquant.kernels.cpu.work import Column, Row, Work
 
 # Pages. A segment's first few mostly need a second digit, and starting and merging it costs as much as one or two.
@@ -51,7 +51,7 @@ def all_pages(head_dim: int) -> float:
 
 
 @inline
-def find_norms(call: Call, work: Work, keys: Tile) -> None:
+def find_norms(call: Call, work: Work, keys: Codes) -> None:
     """A score's noise follows the norm of its key's codes. 16 bits are seldom too few even for the largest norm."""
     mid = int32(call.key_mid)
     for token in range(0, PAGE, LANES):
@@ -59,7 +59,7 @@ def find_norms(call: Call, work: Work, keys: Tile) -> None:
         if keys.kind == BYTES:
             sums = full(0, int32)
             for sample in range(_SAMPLES):
-                codes = load(keys.start + (sample * keys.depth // _SAMPLES * PAGE + token))
+                codes = load(keys.tile + (sample * (keys.dim // 4) // _SAMPLES * PAGE + token))
                 # With its high bits set, a byte is code - 2 mid. Times the code, that is (code - mid)^2 - mid^2.
                 sums = add_byte_products(sums, codes, codes | ~((2 * mid - 1) * 0x01010101), True)
             norm = fma(convert(byte_sums(sums, True), float32), 1 / (4 * _SAMPLES), norm)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from numba import float32, int16, int32, uint8
+from numba import float32, int16, int32
 
 from kvquant.kernels.cpu.dots import add_byte_products, byte_sums, pair_products
 from kvquant.kernels.cpu.fetching import Fetch, advance
@@ -13,7 +13,7 @@ from kvquant.kernels.cpu.lanes import LANES, Vector, convert, fma, full, load, r
 from kvquant.kernels.cpu.numerics import from_fp16
 from kvquant.kernels.cpu.pointers import Address, opaque, view
 from kvquant.kernels.cpu.target import WIDE_REGISTERS
-from kvquant.kernels.cpu.tiles import BYTES, FLOATS, HALVES, PAIRS, Tile
+from kvquant.kernels.cpu.tiles import BYTES, FLOATS, HALVES, PAIRS, Codes, Tile, tile_of, unpack, words_in
 from kvquant.kernels.cpu.work import SLOT, Row, row_of
 
 ROWS = 4  # that share each vector of a tile
@@ -149,17 +149,26 @@ def multiply(rows: Rows, count: int, signed: bool, tile: Tile, fetch: Fetch) -> 
 
 
 @inline
-def rows_for(first: Row, codes: Tile, out: Address) -> Rows:
-    return Rows(view(first.factors, int32) if codes.kind == HALVES else first.digits, first, out)
+def multiply_codes(first: Row, count: int, signed: bool, codes: Codes, out: Address, fetch: Fetch) -> Fetch:
+    """Multiply `count` rows with a record's codes, after `unpack_whole`. `out` is the first row's."""
+    factors, start = view(first.factors, int32) if codes.kind == HALVES else first.digits, 0
+    while start < codes.dim:
+        channels = min(codes.slab, codes.dim - start)
+        if codes.slab < codes.dim:
+            fetch = unpack(codes, start, channels, fetch)
+        rows = Rows(factors + words_in(codes, start), first, out) if codes.keys else Rows(factors, first, out + start)
+        fetch, start = multiply(rows, count, signed, tile_of(codes, channels), fetch), start + channels
+    return fetch
 
 
 @inline
-def multiply_wanted(first: Row, count: int, codes: Tile, out: Address) -> None:
+def multiply_wanted(first: Row, count: int, codes: Codes, out: Address) -> None:
     """Multiply the signed digits of the rows that wanted one more. Neighbours share a pass."""
-    start, nothing = 0, Fetch(view(codes.start, uint8), 0)
+    start, nothing = 0, Fetch(codes.start, 0)
     for end in range(count + 1):
         if end == count or not row_of(first, end).wants_digit:
-            multiply(rows_for(row_of(first, start), codes, out + start * _APART), end - start, True, codes, nothing)
+            if start < end:
+                multiply_codes(row_of(first, start), end - start, True, codes, out + start * _APART, nothing)
             start = end + 1
 
 

@@ -21,6 +21,7 @@ from kvquant.kernels.cpu.shuffles import transposed, transposed_bytes
 BYTES, PAIRS, HALVES, FLOATS = range(4)
 FP8_UNIT = 256.0  # an e4m3 code, moved into the bits of an fp16 number, is this much smaller
 _BYTE_WIDTHS = tuple(x.bits for x in FORMATS.values() if x.bits <= MAX_CODE_BITS)
+_SLAB = 64  # at 16 bits a code. A larger tile pushes the records out of the nearest cache, which halves the speed
 _SIGN_AND_SEVEN_BITS = -0x4080
 
 
@@ -32,6 +33,18 @@ class Tile(NamedTuple):
     depth: int
     width: int
     capacity: int  # the depth that a sum can take without overflow
+
+
+class Codes(NamedTuple):
+    """A record's keys or values, and the memory of their tile."""
+
+    start: Address
+    bits: int
+    kind: int
+    keys: bool
+    dim: int
+    slab: int  # channels that are unpacked at a time
+    tile: Address
 
 
 @jit
@@ -71,37 +84,63 @@ def _unpack_piece(kind: int, bits: int, target: Address, source: Address, length
 
 
 @inline
-def _unpack(
-    kind: int, bits: int, target: Address, codes: Address, dim: int, keys: bool, fetch: Fetch
-) -> tuple[Tile, Fetch]:
+def codes_at(start: Address, bits: int, floating: int, dim: int, keys: bool, tile: Address) -> Codes:
+    kind = HALVES if floating else BYTES if bits <= MAX_CODE_BITS else PAIRS
+    return Codes(start, bits, kind, keys, dim, dim if kind == BYTES else min(dim, _SLAB), tile)
+
+
+@inline
+def tile_of(codes: Codes, channels: int) -> Tile:
+    """Keys are a tile of places by tokens, and values one of tokens by channels."""
+    depth = words_in(codes, channels if codes.keys else PAGE)
+    capacity = BYTE_CAPACITY if codes.kind == BYTES else PAIR_CAPACITY
+    width = PAGE if codes.keys else channels
+    return Tile(codes.tile, codes.kind, depth, width, depth if codes.kind == HALVES else capacity >> codes.bits)
+
+
+@inline
+def words_in(codes: Codes, factors: int) -> int:
+    """The 32-bit words that this many of a row's factors take."""
+    return factors // 4 if codes.kind == BYTES else factors // 2 if codes.kind == PAIRS else factors
+
+
+@inline
+def _unpack(kind: int, bits: int, keys: bool, codes: Codes, first: int, channels: int, fetch: Fetch) -> Fetch:
     """A plane of keys has other tokens, which widen the tile. A plane of values has other tokens, which deepen it."""
     cells, per_lane = PAGE * bits // 16, 4 if kind == BYTES else 2 if kind == PAIRS else 1
-    rows, length, width = (cells, dim, PAGE) if keys else (dim, cells, dim)
-    apart = rows if keys else length // per_lane * width
-    row, lanes_per_word = 0, 2 if kind == HALVES else 1
+    lanes_per_word = 2 if kind == HALVES else 1
+    rows, columns, length, width = (cells, channels, codes.dim, PAGE) if keys else (channels, cells, cells, channels)
+    start = view(codes.start, int16) + (first if keys else first * cells)
+    row, apart = 0, rows if keys else cells // per_lane * width
     while row < rows:
-        source, out = view(codes, int16) + row * length, target + row // lanes_per_word
-        for _ in range(length // 8):
+        source, out = start + row * length, codes.tile + row // lanes_per_word
+        for _ in range(columns // 8):
             fetch = advance(advance(fetch, 4), 4)
             _unpack_piece(kind, bits, out, source, length, width, apart)
             source, out = source + 8, opaque(out + 8 // per_lane * width // lanes_per_word)
         row = opaque(row + LANES)
-    depth = (dim if keys else PAGE) // per_lane
-    capacity = BYTE_CAPACITY >> bits if kind == BYTES else PAIR_CAPACITY >> bits if kind == PAIRS else depth
-    return Tile(target, kind, depth, width, capacity), fetch
+    return fetch
 
 
 @inline
-def unpack(
-    target: Address, codes: Address, bits: int, floating: int, dim: int, keys: bool, fetch: Fetch
-) -> tuple[Tile, Fetch]:
-    """A record's keys as a tile of places by tokens, or its values as one of tokens by channels.
-
-    It takes a turn of the fetch for every 32 bytes that it reads.
-    """
-    if floating:
-        return _unpack(HALVES, 8, target, codes, dim, keys, fetch)
+def _unpack_side(keys: bool, codes: Codes, first: int, channels: int, fetch: Fetch) -> Fetch:
+    if codes.kind == HALVES:
+        return _unpack(HALVES, 8, keys, codes, first, channels, fetch)
     for known in _BYTE_WIDTHS:  # as a constant, a width saves a tenth of a step
-        if bits == known:
-            return _unpack(BYTES, known, target, codes, dim, keys, fetch)
-    return _unpack(PAIRS, 8, target, codes, dim, keys, fetch)
+        if codes.bits == known:
+            return _unpack(BYTES, known, keys, codes, first, channels, fetch)
+    return _unpack(PAIRS, 8, keys, codes, first, channels, fetch)
+
+
+@jit
+def unpack(codes: Codes, first: int, channels: int, fetch: Fetch) -> Fetch:
+    """Fill the tile with the channels, or places, from `first` on. It takes a turn of the fetch for every 32 bytes."""
+    if codes.keys:
+        return _unpack_side(True, codes, first, channels, fetch)
+    return _unpack_side(False, codes, first, channels, fetch)
+
+
+@inline
+def unpack_whole(codes: Codes, fetch: Fetch) -> Fetch:
+    """Codes that are one slab are unpacked once, for all their products."""
+    return unpack(codes, 0, codes.dim, fetch) if codes.slab == codes.dim else fetch

@@ -19,8 +19,8 @@ from kvquant.kernels.cpu.lanes import LANES, Vector, fma, full, larger, largest,
 from kvquant.kernels.cpu.noise import afford_weights, value_size
 from kvquant.kernels.cpu.numerics import ROUNDER, from_fp16
 from kvquant.kernels.cpu.pointers import Address, opaque, prefetch, view
-from kvquant.kernels.cpu.products import multiply, multiply_wanted, rows_for
-from kvquant.kernels.cpu.tiles import FP8_UNIT, Tile, unpack
+from kvquant.kernels.cpu.products import multiply_codes, multiply_wanted
+from kvquant.kernels.cpu.tiles import FP8_UNIT, Codes, codes_at, unpack_whole
 from kvquant.kernels.cpu.work import Column, Columns, Row, Work, column_of, row_of
 
 
@@ -67,7 +67,7 @@ def _round_weights(work: Work, row: Row, column: Column, kind: int, signed: bool
 
 
 @jit
-def _add_digits(work: Work, columns: Columns, values: Tile, dither: Vector) -> None:
+def _add_digits(work: Work, columns: Columns, values: Codes, dither: Vector) -> None:
     for index in range(columns.size):
         row = row_of(work, index)
         if row.wants_digit:
@@ -81,15 +81,15 @@ def attend_values(call: Call, work: Work, columns: Columns, page: int, record: A
     """No weight is negative, so only a second digit needs a sign."""
     for index in range(columns.size):
         _fold_weights(work, row_of(work, index), column_of(columns.first, index))
-    codes, dither = record + call.value_codes, thresholds(page, 0)
-    values, fetch = unpack(work.tile, codes, call.value_bits, call.value_floating, call.head_dim, False, fetch)
+    values = codes_at(record + call.value_codes, call.value_bits, call.value_floating, call.head_dim, False, work.tile)
+    fetch, dither = unpack_whole(values, fetch), thresholds(page, 0)
     for index in range(columns.size):
         row = row_of(work, index)
         if call.value_floating:
             row.unit = FP8_UNIT
         else:
             _round_weights(work, row, column_of(columns.first, index), values.kind, False, dither)
-    multiply(rows_for(row_of(work, 0), values, columns.first.acc), columns.size, False, values, fetch)
+    multiply_codes(row_of(work, 0), columns.size, False, values, columns.first.acc, fetch)
     if call.value_floating:
         return
     wanted = 0
