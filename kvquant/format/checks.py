@@ -5,11 +5,10 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 from kvquant.format.layout import BLOCK, EXACT, FORMATS, Record, record_layout
 
-T = TypeVar("T")
 FormatSpec = str | tuple[str, str]
 
 MAX_LAYERS = 1024
@@ -76,7 +75,7 @@ def parse_window(window: Any, attention_chunk: Any = None) -> int | None:
     return None if size is None else whole(name, size, 1, MAX_TOKENS - 1)
 
 
-def per_layer(name: str, value: Any, num_layers: int, parse: Callable[[Any], T]) -> tuple[T, ...]:
+def per_layer[T](name: str, value: Any, num_layers: int, parse: Callable[[Any], T]) -> tuple[T, ...]:
     """A list gives one value per layer. Anything else stands for all layers."""
     if not isinstance(value, list):
         return (parse(value),) * num_layers
