@@ -32,6 +32,7 @@ _ONE_PAGES_KEYS = 0.22  # a page's scores may amount to one draw
 _ONE_PAGES_VALUES = 0.4  # its weights' errors are spread over the channels, or else they largely cancel
 _ANY_SCORE = 4.0  # for the farthest codes. A score's noise raises its weight's mean, by half its variance
 _CHANNEL_MARGIN = 6  # the relative error of many pages strays from its mean by 1 / sqrt(head_dim) of it
+_PART_OF_WHAT_IS_LEFT = 0.4  # that one page may take, so that second digits go where they remove the most
 _DIGIT_VARIANCE = 1 / 6  # in square units, at a random threshold
 _USUAL_CODE = 0.42  # from mid, as a part of mid
 _CODE_SPREAD = 0.2  # the deviation of a value's codes, as a part of their range
@@ -108,9 +109,10 @@ def is_too_noisy(call: Call, unit: float, pages_before: int) -> bool:
 @inline
 def _afford(call: Call, column: Column, noise: float, part: float) -> bool:
     """Charge the column with a page's noise if it can bear it. Otherwise one more digit removes nearly all of it."""
-    allowed, total = column.energy * float32(call.tolerance**2), column.noise + noise
-    too_much = (noise > allowed * float32(part * part)) | (total > allowed * float32(call.all_pages))
-    column.noise = column.noise if too_much else total
+    allowed = column.energy * float32(call.tolerance**2)
+    left = allowed * float32(call.all_pages) - column.noise
+    too_much = noise > min(allowed * float32(part * part), left * float32(_PART_OF_WHAT_IS_LEFT))
+    column.noise = column.noise if too_much else column.noise + noise
     return not too_much
 
 
