@@ -142,8 +142,8 @@ def describe(case: grid.Case, name: Name, results: dict[Name, Result]) -> dict[s
 
 
 def is_installed(peer: str) -> bool:
-    first_format, *_ = PEERS[peer].values()
-    build, *_ = first_format.values()
+    """It tries a quantized cache, since a peer may have no bf16 one for this CPU."""
+    build, *_ = (PEERS[peer].get("int8") or PEERS[peer]["int4"]).values()
     return checkout.available(peer, partial(build, Problem((256,), *grid.MAIN, CPU, cold=False)))
 
 
