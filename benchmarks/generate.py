@@ -48,8 +48,12 @@ def measure(
         options["compile_config"]._compile_all_devices = True
     if cache.is_compileable:
         del options["prefill_chunk_size"]  # transformers would compile each chunk's shape
+    options |= {"attention_mask": torch.ones_like(ids), "past_key_values": cache}
+    if ids.is_cuda and cache.is_compileable:  # a graph is captured for each new cache, and a server would keep one
+        model.generate(ids, **options | {"max_new_tokens": min(new_tokens, 4)})
+        cache.reset()
     start = time.perf_counter()
-    model.generate(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, logits_processor=[tick], **options)
+    model.generate(ids, logits_processor=[tick], **options)
     return {
         "prefill_seconds": ticks[0] - start,
         "ms_per_step": 1e3 * (ticks[-1] - ticks[0]) / (new_tokens - 1),

@@ -128,12 +128,13 @@ class QuantCache(Cache):
     def memory(self) -> MemoryReport:
         """The quantized layers over all devices, and the keys and values of any attention layer left as it was."""
         with self.on_host():
-            total = sum((pool.cache.memory() for pool in self.pools if pool.cache is not None), MemoryReport())
+            held = [pool.cache or pool.emptied for pool in self.pools]
+            total = sum((cache.memory() for cache in held if cache is not None), MemoryReport())
         for layer in self.stock:
             for x in getattr(layer, "keys", None), getattr(layer, "values", None):
                 if x is not None and x.numel():
-                    held, dense = x.untyped_storage().nbytes(), 2 * x[..., 0, :].numel() * layer.get_seq_length()
-                    total += MemoryReport(held, held, dense, 2 * x.numel(), recent_bytes=held)
+                    size, dense = x.untyped_storage().nbytes(), 2 * x[..., 0, :].numel() * layer.get_seq_length()
+                    total += MemoryReport(size, size, dense, 2 * x.numel(), recent_bytes=size)
         return total
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
@@ -143,10 +144,12 @@ class QuantCache(Cache):
         current = self.current
         if current is None:
             return layer.update(key_states, value_states, *args, **kwargs)
-        if isinstance(layer, QuantLayer) and layer.pool.cache is None and (why := _obstacle(key_states, value_states)):
-            self.warn(f"layers with {why} fit no page and stay unquantized")
-            self.unquantize(layer.pool)
-            layer = self.layers[layer_idx]
+        if isinstance(layer, QuantLayer) and layer.pool.cache is None and not layer.pool.can_reuse(value_states):
+            self.on_device = None  # it would keep the old tensors beside the new ones
+            if why := _obstacle(key_states, value_states):
+                self.warn(f"layers with {why} fit no page and stay unquantized")
+                self.unquantize(layer.pool)
+                layer = self.layers[layer_idx]
         if not isinstance(layer, QuantLayer):
             current.updated = None
             return layer.update(key_states, value_states, *args, **kwargs)
@@ -284,7 +287,7 @@ class QuantCache(Cache):
         self._leave_device()
         for part in *self.stock, *self.pools:
             part.reset()
-        self.current = self.on_device = None
+        self.current = None
         self.traceable = self._unsound = False
 
     def offload(self, layer_idx: int, only_non_sliding: bool = True) -> None:

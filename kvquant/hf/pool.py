@@ -39,6 +39,7 @@ class BatchPool:
         self.formats: list[FormatSpec] = []
         self.reads_from: list[int | None] = []
         self.cache: PagedQuantCache | None = None
+        self.emptied: PagedQuantCache | None = None  # what `reset` has kept for the next batch
         self.rows: list[int] = []  # a sequence for each row of the batch
         self.real: NDArray[np.bool_] = np.ones((0, 0), bool)  # [batch, positions]: which ones are stored
         self.current = PoolPass()
@@ -60,8 +61,8 @@ class BatchPool:
 
     def allow_drafts(self) -> None:
         if self.needs_deeper_rollback:
-            if self.cache is not None:
-                self.cache.grow(max_rollback=DRAFT_ROLLBACK)
+            if held := self.cache or self.emptied:
+                held.grow(max_rollback=DRAFT_ROLLBACK)
             self.rollback = DRAFT_ROLLBACK
 
     def _context_for(self, positions: int) -> int:
@@ -72,11 +73,20 @@ class BatchPool:
             raise ValueError(f"the cache may hold max_cache_len={self.max_cache_len} positions, got {positions}")
         return self.max_cache_len
 
+    def can_reuse(self, like: Tensor) -> bool:
+        """Whether the emptied cache serves values `like` [batch, KV heads, tokens, head_dim]."""
+        if self.emptied is None:
+            return False
+        recent = self.emptied.layers[0].storage.recent
+        shapes = [(x.shape[0], x.shape[1], x.shape[-1], x.dtype, x.device) for x in (recent, like)]
+        return shapes[0] == shapes[1]
+
     def allocate(self, real: NDArray[np.bool_], like: Tensor) -> PagedQuantCache:
         """Room for the `real` positions of values `like` [batch, KV heads, tokens, head_dim]."""
         batch, heads, _, head_dim = like.shape
         self._context = self._context_for(real.shape[1])
-        self.cache = PagedQuantCache(
+        self.cache, self.emptied = self.emptied if self.can_reuse(like) else None, None
+        self.cache = self.cache or PagedQuantCache(
             len(self.formats),
             heads,
             head_dim,
@@ -223,5 +233,11 @@ class BatchPool:
         self.real = self.real[:, :positions]
 
     def reset(self) -> None:
+        """A bounded pool keeps its tensors, so that the graphs that hold their addresses serve the next batch."""
+        if self.cache is not None and self.max_cache_len is not None:
+            self.cache.abort_step()
+            for seq in self.cache.sequences:
+                self.cache.free(seq)
+            self.emptied = self.cache
         self.cache, self.rows = None, []
         self.real, self.current = np.ones((0, 0), bool), PoolPass()

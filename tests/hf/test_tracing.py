@@ -1,6 +1,7 @@
 """Decode steps through `make_cache` under torch.compile, with and without a bound on the cache's size."""
 
 import copy
+import operator
 
 import pytest
 import torch
@@ -87,6 +88,21 @@ def test_generate_compiles_its_step_once(options):
     assert torch.equal(model.generate(ids, past_key_values=cache, compile_config=config, **options), want)
     assert cache.dense_calls == 0
     assert len(graphs) == (0 if "num_beams" in options else 1)  # transformers compiles no beam search
+
+
+def test_reset_keeps_a_bounded_caches_tensors_and_nothing_of_its_tokens():
+    model = tiny("gemma2")
+    compiled, cache, places = torch.compile(model, backend="eager"), make_cache(model, "int4", max_cache_len=300), []
+    for batch, length in (2, 260), (2, 70), (3, 70):
+        ids = tokens(batch, length)
+        model(ids[:, :-8], past_key_values=cache)
+        assert error(decode(compiled, cache, ids), decode(model, prompted(model, ids[:, :-8]), ids)) < 1e-5
+        places.append([cache.on_device.position, *(x for pool in cache.pools for x in pool.paged.tensors())])
+        held = cache.memory().allocated_bytes
+        cache.reset()
+        assert (cache.get_seq_length(), cache.memory().allocated_bytes) == (0, held)
+    assert all(map(operator.is_, *places[:2]))
+    assert not any(map(operator.is_, *places[1:]))
 
 
 @pytest.mark.slow
