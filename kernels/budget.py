@@ -49,6 +49,8 @@ def decode_loop(
         "shared_bytes": kernel.metadata.shared,
         "copied_by_16": 16 * 32 * len(loop.matching(r"LDGSTS.*\.128")),
         "copies_left_in_flight": min(waits, default=0),
+        "loads_awaited_in_loop": len(loop.awaited_loads()),
+        "uncached_loads": sum(len(x.code.matching(r"LDG.*STRONG")) for x in (listing, merge)),
         "clocks_a_page": loop.clocks(),
         "clocks_outside_loops": listing.clocks_outside_loops,
         "merge_registers": merge.registers,
@@ -67,6 +69,8 @@ def check_budgets() -> list[str]:
             "spills": row["spills_in_loop"] > 0,
             "does not copy its codes 16 bytes at a time": row["copied_by_16"] < code_bytes,
             "waits for all its copies": row["copies_left_in_flight"] == 0,
+            "waits for a load of the same iteration": row["loads_awaited_in_loop"] > 0,
+            "has loads that bypass the caches": row["uncached_loads"] > 0,
         }
         faults += [
             f"{row['format']} on {row['arch']} with {row['q_heads']} heads {fault}"

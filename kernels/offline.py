@@ -38,6 +38,7 @@ class _Driver:
 
     def __init__(self, arch: int) -> None:
         self.arch, self.utils = arch, self
+        self.launches: list[Any] = []
 
     def get_current_device(self) -> int:
         return 1000 + self.arch  # Triton caches kernels per device, which keeps the targets apart
@@ -58,23 +59,24 @@ class _Driver:
         pass
 
     def launcher_cls(self, source: Any, metadata: Any) -> Any:
-        return lambda *args: None
+        return lambda *args: self.launches.append(metadata)
 
 
 @contextmanager
-def offline(arch: int) -> Iterator[list[CompiledKernel]]:
-    """Within this block a Triton cache on the CPU compiles for sm_`arch` and runs nothing. Yields the launches."""
-    launches: list[CompiledKernel] = []
+def offline(arch: int) -> Iterator[list[Any]]:
+    """Within this block a Triton cache on the CPU compiles for sm_`arch` and runs nothing.
+
+    Yields the metadata of each kernel that is launched, which has its `name` and `hash`.
+    """
     card = CARDS[arch]
     previous = driver._active
-    driver.set_active(_Driver(arch))
+    driver.set_active(stand_in := _Driver(arch))
     try:
         with (
-            mock.patch.object(CompiledKernel, "launch_metadata", lambda kernel, *args: launches.append(kernel)),
             mock.patch.object(backends, "check_triton"),
             mock.patch.object(devices, "card_of", lambda device: card),
         ):
-            yield launches
+            yield stand_in.launches
     finally:
         compiled.known_for.cache_clear()
         driver.set_active(previous)

@@ -50,6 +50,15 @@ class Code(NamedTuple):
             now += max(1, control & 15) + _BARRIER * (name == "BAR")
         return now
 
+    def awaited_loads(self) -> list[Instruction]:
+        """The loads from global memory into registers that a later instruction of this code waits for."""
+
+        def is_awaited(load: Instruction) -> bool:
+            barrier = load.control >> 5 & 7
+            return any(i.control >> (11 + barrier) & 1 for i in self.instructions if i.address > load.address)
+
+        return list(filter(is_awaited, self.matching(r"LDG\.")))
+
     def mix(self) -> Counter[str]:
         return Counter(
             i.opcode if re.match("LD|ST|HG?MMA", i.opcode) else i.opcode.split(".")[0] for i in self.instructions

@@ -14,7 +14,7 @@ from kvquant.cache.sequences import NO_PAGE, Sequence
 from kvquant.cache.step import Step
 from kvquant.format.sizes import pages_for
 from kvquant.kernels import operations
-from kvquant.kernels.calls import Options, Storage
+from kvquant.kernels.calls import Inputs, Options, Storage
 from kvquant.kernels.reference.tokens import count_call
 from kvquant.ops import inputs, storage
 from kvquant.ops.plan import Plan, to_device
@@ -29,6 +29,7 @@ class Layer:
         self.index, self.group, self.role = turn.index, group, role
         self._turn, self._step, self._scratch, self._backend = turn, step, scratch, backend
         self._stores = turn.last_reader == turn.index
+        self._passed: dict[Any, Options] = {}  # the look of its last decode call, and that call's options
 
     def __repr__(self) -> str:
         reach = "attention_chunk" if self.role.aligned else "window"
@@ -132,6 +133,15 @@ class Layer:
             step.check_turn(turn)
         if self.role.borrows:
             k, v = self._borrowed(k, v)
+        simple = not compiling and plan.decoding and sinks is None and alibi_slopes is None and not return_lse
+        look = inputs.look_of(q, k, v, scale, softcap) if simple and plan.append else None
+        if look is not None and (options := self._passed.get(look)) and (rows := q.shape[0]) >= plan.tokens:
+            assert k is not None
+            assert v is not None
+            out = operations.decode(self._backend, Inputs(q, k, v), tensors, plan.schedule, options, scratch.tensor)
+            self._pass_on(k, v)
+            step.report(turn, rows)
+            return out
         options = inputs.check_attend(q, k, v, tensors, plan, self.role.q_heads, scale, softcap, sinks, alibi_slopes)
         # Compiled code takes the scratch only if it is sure to be there: one that appeared later would recompile it.
         partials = (scratch.tensor if scratch.budgeted else None) if compiling else self._scratch_for(q)
@@ -148,6 +158,8 @@ class Layer:
             partials,
             workspace,
         )
+        if look is not None:
+            self._passed = {look: self.own_options(options)}
         self._pass_on(k, v)
         step.report(turn, q.shape[0], compiling)
         return result

@@ -94,7 +94,7 @@ def report(layers: Iterable[Layer], allocator: Allocator, scratch_bytes: int) ->
     total = dict.fromkeys((field.name for field in fields(MemoryReport)), 0)
     tables = {}
     for layer, layer_shape in zip(layers, shape.layers, strict=True):
-        pages, recent, table, record = layer.storage
+        pages, recent, table, record, _ = layer.storage
         full_pages, open_pages, kept_pages, visible = pages_of[layer.window]
         page_bytes, code_bytes = pages.nbytes // len(pages), pages.shape[1] * record.code_bytes
         total["codes_bytes"] += full_pages * code_bytes

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,8 +26,6 @@ from kvquant.format.layout import PAGE, ROLLBACK
 from kvquant.format.sizes import SHORT_ROW, CacheShape
 from kvquant.kernels import backends
 from kvquant.ops import inputs, storage
-
-T = TypeVar("T")
 
 
 class PagedQuantCache:
@@ -263,7 +261,7 @@ class PagedQuantCache:
         with self._step.journal.change(lambda: None):
             prefixes.publish(self._allocator, sequence, names)
 
-    def _remove(self, seq: int, result: T) -> T:
+    def _remove[T](self, seq: int, result: T) -> T:
         """`result` is handed over inside the commit, so that no interruption loses both it and the sequence."""
         sequence = self._settled()[seq]
         with self._step.journal.change(partial(self._allocator.put_back, int(seq), sequence)):
@@ -309,9 +307,9 @@ class PagedQuantCache:
             OutOfPagesError: If there is no room. Nothing has changed.
             StepError: If the step before is unfinished.
         """
-        self._step.require_finished("begin_step")
+        sequences, numbers = self._settled().parse(counts)
+        self._step.require_finished("begin_step", may_defer=sum(numbers) == len(numbers))
         self._step.close()
-        sequences, numbers = self._allocator.parse(counts)
         if graph_rows is not None:
             check_graph_step(graph_rows, numbers)
         growth = self._allocator.plan_growth(sequences, numbers, append)
@@ -341,8 +339,12 @@ class PagedQuantCache:
         self._step.close()
 
     def abort_step(self) -> bool:
-        """Undo an unfinished or held step, or the latest graph step, exactly. Returns whether there was one."""
-        return self._step.abort()
+        """Undo an unfinished or held step, or the latest graph step, exactly. Returns whether there was one.
+
+        If the step before that one has turned out to be unfinished, its sequences go back to where it began.
+        """
+        aborted = self._step.abort()
+        return self._step.roll_back_earlier(self._truncate) or aborted
 
     def fork(self, seq: int) -> int:
         """A new sequence with the same tokens. It shares the full pages, and gets a copy of the recent tokens.
@@ -376,7 +378,9 @@ class PagedQuantCache:
         """
         self._step.require_finished("truncate")
         sequence = self._allocator[seq]
-        length = self._allocator.check_truncation(sequence, length)
+        self._truncate(sequence, self._allocator.check_truncation(sequence, length))
+
+    def _truncate(self, sequence: Sequence, length: int) -> None:
         kept = cuts.after_truncation(sequence, length, self._owners)
         parts = cuts.ring_parts(sequence, length, self._owners) if cuts.reopens_page(sequence, length) else []
         mark, overwritten = Mark(sequence), [part.to("cpu", copy=True) for part in parts]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import Enum
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -26,6 +28,15 @@ class Phase(Enum):
 IDLE, TURNS, GRAPH, DONE = Phase  # an Enum is slow to look up, and every layer call asks
 
 
+class Unchecked(NamedTuple):
+    """A decode step that the GPU was still running when the next one began."""
+
+    growth: Growth
+    phase: Phase
+    calls: list[torch.Tensor]  # each group's count, on its way to pinned memory
+    arrived: torch.cuda.Event
+
+
 class Step:
     """A layer reports its eager calls here. The kernels count those of compiled code and graphs in the plan."""
 
@@ -40,15 +51,34 @@ class Step:
         self.graphed = False  # whether a graph may hold the addresses of today's tensors
         self._retired: list[torch.Tensor] = []
         self.backups: list[backups.Backup] = []
-        self._on_gpu = device.type == "cuda"
+        self._device, self._on_gpu = device, device.type == "cuda"
         self._growth = owner.plan_growth([], [], True)
         self._tokens, self._held = 0, False
         self._pages_due = False  # whether the step's short tasks fill pages that have yet to be quantized
         self._reported = 0  # the layers that an eager call has served
         self._started: Turn | None = None  # the latest that one began on
+        self._unchecked: Unchecked | None = None
         self._compiled_call = False  # compiled code only writes this and a layer's rows, so that it adds no guard
 
-    def _fault(self) -> str | None:
+    def _miscount(self, calls: list[torch.Tensor], phase: Phase) -> str | None:
+        for group, count in zip(self.groups, map(int, calls), strict=True):
+            if count < group.calls:
+                return "its graph was not replayed, or lacks a layer or rows, or was captured before the cache grew"
+            if count > group.calls and phase is TURNS:
+                return "a layer was called twice, which overwrote its tokens"
+        return None
+
+    def _earlier_fault(self) -> str | None:
+        """That of the step before this one, if it is still unchecked. It stays until `abort_step`."""
+        if self._unchecked is None:
+            return None
+        self._unchecked.arrived.synchronize()
+        fault = self._miscount(self._unchecked.calls, self._unchecked.phase)
+        if fault is None:
+            self._unchecked = None
+        return fault
+
+    def _fault(self, may_defer: bool = False) -> str | None:
         """Why the step's tokens do not all lie in every layer as they should."""
         if self.phase in (IDLE, DONE) or not self._tokens or self._reported == len(self.layers):
             return None
@@ -57,28 +87,39 @@ class Step:
             return f"layer {waiting.index} got {waiting.rows} of its {self._tokens} tokens"
         if waiting is not None and self.phase is TURNS:
             return f"layer {waiting.index} has not been called"
-        for group in self.groups:
-            calls = group.plan.calls(group.calls, wait=self._reported > 0)
-            if calls < group.calls:
-                return "its graph was not replayed, or has too few rows, or was captured before the cache grew"
-            if calls > group.calls and self.phase is TURNS:
-                return "a layer was called twice, which overwrote its tokens"
-        return None
+        calls = [group.plan.calls for group in self.groups]
+        if may_defer and self._is_decoding_on_a_busy_gpu():
+            calls, arrived = [count.to("cpu", non_blocking=True) for count in calls], torch.cuda.Event()
+            arrived.record(torch.cuda.current_stream(self._device))
+            self._unchecked = Unchecked(self._growth, self.phase, calls, arrived)
+            return None
+        return self._miscount(calls, self.phase)
+
+    def _is_decoding_on_a_busy_gpu(self) -> bool:
+        if not (self._on_gpu and self.groups[0].plan.decoding) or self._reported:
+            return False
+        return not torch.cuda.current_stream(self._device).query()
 
     def _enter(self, call: str) -> None:
         if self._on_gpu and torch.cuda.is_current_stream_capturing():
             raise StepError(f"{call} runs on the host, so it cannot be captured in a CUDA graph: call it outside")
         self.journal.settle()
 
-    def require_finished(self, call: str) -> None:
-        """The start of every call that reads a whole sequence or changes one."""
+    def require_finished(self, call: str, may_defer: bool = False) -> None:
+        """The start of every call that reads a whole sequence or changes one.
+
+        With `may_defer`, one decode step follows another. The host then stays ahead of a busy GPU, and checks the count
+        at its next call, when both steps can still be rolled back exactly.
+        """
         self._enter(call)
         if self._compiled_call and self.phase in (IDLE, DONE):
             self._compiled_call = False
             raise StepError(
                 "compiled code called a layer outside a step, so its result was wrong: call begin_step first"
             )
-        if fault := self._fault():
+        if fault := self._earlier_fault():
+            raise StepError(f"{call} found the step before the last one unfinished: {fault}. Call abort_step()")
+        if fault := self._fault(may_defer):
             raise StepError(f"{call} needs the step to be finished, but {fault}: finish it or call abort_step()")
         if self._pages_due:
             self._write_pages()
@@ -158,6 +199,17 @@ class Step:
         with self.journal.change(undo):
             self.allocator.return_pages(self._growth)
             undo()
+        return True
+
+    def roll_back_earlier(self, truncate: Callable[[Sequence, int], None]) -> bool:
+        """If the step before the last has failed, take its sequences back to where it began."""
+        if self._unchecked is None or not self._earlier_fault():
+            return False
+        growth = self._unchecked.growth
+        for sequence, length in zip(growth.sequences, growth.lengths, strict=True):
+            if sequence.live:
+                truncate(sequence, length)
+        self._unchecked = None
         return True
 
     def retire_graphs(self) -> None:

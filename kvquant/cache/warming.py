@@ -19,13 +19,8 @@ class LayerCall(NamedTuple):
 
 
 def _schedules(plan: Plan) -> list[Schedule]:
-    """Decoding and drafts, of one sequence and of the most, and a chunk."""
-    return [
-        Schedule(plan.tensor, plan.workers, 1, False, tasks=1),
-        Schedule(plan.tensor, plan.workers, 1, False, tasks=plan.max_seqs),
-        Schedule(plan.tensor, plan.workers, TASK_TOKENS, False, tasks=1),
-        Schedule(plan.tensor, plan.workers, TASK_TOKENS, True, tasks=min(plan.max_seqs, plan.workers) * TASK_TOKENS),
-    ]
+    """Decoding, and drafts beside a chunk."""
+    return [Schedule(plan.tensor, plan.workers, 1, False), Schedule(plan.tensor, plan.workers, TASK_TOKENS, True)]
 
 
 def warm_up(backend: str, calls: list[LayerCall], like: Plan, return_lse: bool, scratch: Tensor | None) -> None:

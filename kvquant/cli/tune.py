@@ -29,6 +29,7 @@ _STEPS = {
     "wide": "decode, many queries",
     "few": "merge, few sequences",
     "many": "merge, many sequences",
+    "overlap": "overlap of launches",
     "prefill": "chunk kernel",
 }
 

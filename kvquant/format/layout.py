@@ -31,6 +31,7 @@ FIT_UNITS = 128.0  # a fit's errors are whole parts of a step, so that their sum
 SHORT_STEP = 16  # more new tokens of one sequence than this are a chunk
 TASK_TOKENS = 4  # query tokens that share one pass of the decode kernel over the pages
 UNIT_TOKENS = 16  # unquantized tokens that weigh as much as a page when work is dealt
+TASK_UNITS = 2  # what a worker pays, in pages, to end one task and start the next
 PARTIAL_EXTRA = 4  # floats after a split's weighted values: the peak, the sum, and room for a second sum
 
 
@@ -139,7 +140,6 @@ class Header(IntEnum):
     APPEND = 3  # 0 if the step only asks queries
     REACH = 4  # rows of the page table that a sequence's entries may run on over
     CALLS = 5  # the kernels add 1 for each layer call that had a row for every token
-    SERIAL = 6  # tells this plan from the one before
 
 
 class Column(IntEnum):

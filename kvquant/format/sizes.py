@@ -6,6 +6,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from kvquant.format import cards, checks
@@ -76,7 +77,7 @@ class CacheShape:
     def windows(self) -> list[int | None]:
         return list(dict.fromkeys(layer.window for layer in self.layers))
 
-    @property
+    @cached_property
     def context_limit(self) -> int:
         return self.max_context or min(self.pool_pages(None) * PAGE, checks.MAX_CONTEXT)
 

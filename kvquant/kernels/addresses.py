@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from kvquant.kernels.calls import Inputs, Options
+
+ALIGNMENT = 16  # bytes that the kernels move at once
+
+
+def is_aligned(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() or x.data_ptr() % ALIGNMENT == 0
 
 
 def _lacks_memory(x: Tensor) -> bool:
     """As a DTensor does, and any other that wraps tensors."""
     return not x.data_ptr() and x.numel() > 0 and not x.is_meta
+
+
+def is_plain(x: object) -> bool:
+    return isinstance(x, Tensor) and x.data_ptr() != 0 and not x.is_neg()
 
 
 def check_plain(name: str, x: Tensor) -> None:

@@ -67,13 +67,13 @@ def attend(
     """Attend, and keep the short tasks' tokens. Without `writes`, pages and chunks are left to a later call."""
     backend, (out, lse, _) = load(name), results
     inputs, options = plain_inputs(inputs), plain_options(options)
-    if (
-        schedule.chunks
-        and chunks.can_attend(out, schedule.chunks, options, lse)
-        and chunks.is_faster(name, out, storage.pages.shape[1], schedule.chunks)
-    ):
-        backend.attend(inputs, storage, schedule._replace(chunked=False), options, results)
-        chunks.attend(backend, inputs, storage, schedule, options.scale, out, workspace)
+    batches = []
+    if schedule.chunks and chunks.can_attend(out, schedule.chunks, options, lse):
+        batches = chunks.choose(name, out, storage.pages.shape[1], schedule.chunks)
+    if batches:
+        some_left, shortest = sum(map(len, batches)) < len(schedule.chunks), min(x[0].tokens for x in batches)
+        backend.attend(inputs, storage, schedule._replace(chunked=some_left, longest=shortest - 1), options, results)
+        chunks.attend(backend, inputs, storage, schedule.plan, batches, options.scale, out, workspace)
     else:
         backend.attend(inputs, storage, schedule, options, results)
     if writes:

@@ -20,6 +20,8 @@ class Storage(NamedTuple):
     recent: Tensor  # [slots, KV heads, 2, RING_ROWS, head_dim]; the token at position p is at p % RING
     table: Tensor  # int32 [rows, pages per sequence]
     record: Record
+    # int32 [rows]: each table row's ring, in place of the plan's slot. Layers whose rings lie apart then share a plan.
+    rings: Tensor | None = None
 
 
 class Inputs(NamedTuple):
@@ -43,6 +45,9 @@ class Entry(NamedTuple):
     unit: int
     table_row: int
     reach: int  # from the plan's header
+
+    def slot_in(self, storage: Storage) -> int:
+        return self.slot if storage.rings is None else int(storage.rings[self.table_row])
 
     def pages_in(self, table: Tensor) -> Tensor:
         """The sequence's part of the page table."""
@@ -83,6 +88,7 @@ class Schedule(NamedTuple):
     settings: Settings | None = None  # instead of the card's own
     tasks: int | None = None
     chunks: Sequence[Chunk] = ()
+    longest: int | None = None  # a chunk of more tokens may be skipped, since the caller fills its rows afterwards
 
     def most_tasks(self, rows: int, slots: int) -> int:
         if self.tasks is not None:

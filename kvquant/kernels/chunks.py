@@ -15,14 +15,15 @@ from torch import Tensor
 
 from kvquant.format.layout import PAGE
 from kvquant.format.sizes import WORKSPACE_TOKENS, pages_for
-from kvquant.kernels.calls import Backend, Chunk, Inputs, Options, Schedule, Storage
+from kvquant.kernels.addresses import is_aligned
+from kvquant.kernels.calls import Backend, Chunk, Inputs, Options, Storage
 from kvquant.kernels.reference.tokens import nan_if_spoiled
 
 # Given the bytes that would serve best, it returns some, as uint8. They hold at least one page.
 Workspace = Callable[[int], Tensor]
 
-FEW_CHUNKS = 4  # on a GPU each chunk costs the host its own launches, where the chunk kernel serves all with one
-GPU_TOKENS = 256  # with as many in the mean chunk, the products outlast those launches
+GPU_CALLS = 4  # each costs the host a dozen launches, where the chunk kernel serves any number of chunks with one
+GPU_TOKENS = 256  # with more, a chunk's products outlast those launches
 FLASH_HEAD_DIM = 256
 CPU_PAIRS = 2048  # (token, query head) pairs per KV head, from which widening is a small part of the time
 
@@ -42,14 +43,33 @@ def can_attend(q: Tensor, chunks: Sequence[Chunk], options: Options, lse: Tensor
     return q.is_cpu or (q.is_cuda and q.dtype != torch.float32 and q.shape[2] <= FLASH_HEAD_DIM)
 
 
-def is_faster(backend: str, q: Tensor, kv_heads: int, chunks: Sequence[Chunk]) -> bool:
+def _is_faster_on_a_cpu(backend: str, q: Tensor, kv_heads: int, chunks: Sequence[Chunk]) -> bool:
     """Than the back end's own way. For first prompts it always is."""
     counts = [x.tokens for x in chunks if x.length]
-    if q.is_cuda:
-        return len(counts) <= FEW_CHUNKS or sum(counts) >= GPU_TOKENS * len(counts)
     if backend == "cpu" and not _cpu_multiplies(q.dtype):
-        return not counts  # its loop multiplies 16-bit integers, which is faster than dense attention in floats
+        return not counts  # its loop multiplies integers, which is faster than dense attention in floats
     return sum(counts) * (q.shape[1] // kv_heads) >= CPU_PAIRS * len(counts)
+
+
+def _batches(chunks: Sequence[Chunk]) -> list[list[Chunk]]:
+    """Neighbouring first prompts of one length share a call."""
+
+    def key(numbered: tuple[int, Chunk]) -> tuple[int, ...]:
+        number, chunk = numbered
+        return (number,) if chunk.length else (chunk.tokens, chunk.row - number * chunk.tokens)
+
+    return [[chunk for _, chunk in batch] for _, batch in groupby(enumerate(chunks), key)]
+
+
+def choose(backend: str, q: Tensor, kv_heads: int, chunks: Sequence[Chunk]) -> list[list[Chunk]]:
+    """The batches to attend to here. Every chunk that is left to the back end is shorter than these."""
+    batches = _batches(chunks)
+    if not q.is_cuda:
+        return batches if _is_faster_on_a_cpu(backend, q, kv_heads, chunks) else []
+    if len(batches) <= GPU_CALLS:
+        return batches
+    left = max(GPU_TOKENS, sorted(batch[0].tokens for batch in batches)[-GPU_CALLS - 1])
+    return [batch for batch in batches if batch[0].tokens > left]
 
 
 def _flash(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
@@ -64,9 +84,14 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple
     return out, lse
 
 
+def _packed(x: Tensor) -> Tensor:
+    """A GPU's flash attention reads 16 bytes at a time, and `contiguous` would keep a view that starts between two."""
+    return x if x.is_contiguous() and is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
+
+
 def _attend_to_themselves(inputs: Inputs, rows: slice, batch: int, scale: float) -> tuple[Tensor, Tensor, Tensor]:
     """`batch` chunks of one length: the output, its log-sum-exp, and what to add to it to show spoiled inputs."""
-    q, k, v = (x[rows].contiguous().unflatten(0, (batch, -1)).transpose(1, 2) for x in inputs if x is not None)
+    q, k, v = (_packed(x[rows]).unflatten(0, (batch, -1)).transpose(1, 2) for x in inputs if x is not None)
     spoiled = nan_if_spoiled(k, (2, 3)) + nan_if_spoiled(v, (2, 3))
     spoiled = spoiled.repeat_interleave(q.shape[1] // k.shape[1], 1) + nan_if_spoiled(q, (3,))
     if q.is_cpu and not _cpu_multiplies(q.dtype):
@@ -93,7 +118,7 @@ def _cached_blocks(
 def _add_blocks(q: Tensor, out: Tensor, lse: Tensor, blocks: Iterator[Tensor], kv_heads: int, scale: float) -> Tensor:
     """q and `out` are [heads, tokens, head_dim]. No mask applies, so a group's heads count as more rows of one head."""
     rows = 1, kv_heads, -1, q.shape[2]
-    folded, total, lse = q.reshape(rows).contiguous(), out.reshape(rows).float(), lse.reshape(rows[:3])
+    folded, total, lse = _packed(q.reshape(rows)), out.reshape(rows).float(), lse.reshape(rows[:3])
     for block in blocks:
         part, part_lse = _flash(folded, block[:1], block[1:], False, scale)
         share = torch.sigmoid(part_lse - lse)[..., None]
@@ -102,35 +127,25 @@ def _add_blocks(q: Tensor, out: Tensor, lse: Tensor, blocks: Iterator[Tensor], k
     return total.reshape(q.shape)
 
 
-def _batches(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:
-    """Neighbouring first prompts of one length share a call."""
-
-    def key(numbered: tuple[int, Chunk]) -> tuple[int, ...]:
-        number, chunk = numbered
-        return (number,) if chunk.length else (chunk.tokens, chunk.row - number * chunk.tokens)
-
-    for _, batch in groupby(enumerate(chunks), key):
-        yield [chunk for _, chunk in batch]
-
-
 def attend(
     backend: Backend,
     inputs: Inputs,
     storage: Storage,
-    schedule: Schedule,
+    plan: Tensor,
+    batches: list[list[Chunk]],
     scale: float,
     out: Tensor,
     workspace: Workspace | None,
 ) -> None:
-    """Fill the chunks' rows of `out`."""
+    """Fill the batches' rows of `out`."""
     assert inputs.q is not None
     with torch.no_grad(), torch.autocast(out.device.type, enabled=False):
-        for batch in _batches(schedule.chunks):
+        for batch in batches:
             chunk = batch[0]
             rows = slice(chunk.row, chunk.row + len(batch) * chunk.tokens)
             result, lse, spoiled = _attend_to_themselves(inputs, rows, len(batch), scale)
             if chunk.length:
                 q = inputs.q[rows].transpose(0, 1)
-                blocks = _cached_blocks(backend, storage, schedule.plan, chunk, workspace)
+                blocks = _cached_blocks(backend, storage, plan, chunk, workspace)
                 result = _add_blocks(q, result[0], lse, blocks, storage.pages.shape[1], scale)
             torch.add(result, spoiled, out=out[rows].unflatten(0, (len(batch), -1)).transpose(1, 2))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kvquant.format.layout import record_layout
 from kvquant.kernels import backends, settings
+from kvquant.kernels.addresses import ALIGNMENT, is_aligned
 from kvquant.kernels.calls import Batch, Inputs, Options, Results, Schedule, Storage
 from kvquant.kernels.chunks import Workspace
 
@@ -38,11 +39,24 @@ def attend(
         )
         out = result if out is None else out.copy_(result)
     else:
-        out = q.new_empty(q.shape) if out is None else out
+        out = _like(q) if out is None else out
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
         results = Results(out, lse, scratch)
         backends.attend(backend, Inputs(q, k, v), storage, schedule, options, results, writes, workspace)
     return (out, lse) if return_lse else out
+
+
+def decode(
+    backend: str, inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, scratch: Tensor | None
+) -> Tensor:
+    """`attend` with nothing to decide: an eager step of single tokens, on plain tensors, that leaves its pages."""
+    out = _like(inputs[0])
+    backends.load(backend).attend(inputs, storage, schedule, options, Results(out, None, scratch))
+    return out
+
+
+def _like(q: Any) -> Tensor:
+    return torch.empty_like(q, memory_format=torch.contiguous_format)
 
 
 def plan(backend: str, target: Tensor, batch: Batch, window: int | None, aligned: bool) -> None:
@@ -74,8 +88,9 @@ def write_pages(backend: str, storages: Sequence[Storage], schedule: Schedule) -
 
 def write_alike_pages(backend: str, storages: Sequence[Storage], schedule: Schedule) -> None:
     if torch.compiler.is_compiling():
-        _, _, *shared = flatten(backend, storages[0], schedule)
-        torch.ops.kvquant.write_pages([x.pages for x in storages], [x.recent for x in storages], *shared)
+        _, _, _, *shared = flatten(backend, storages[0], schedule)
+        own = [x.pages for x in storages], [x.recent for x in storages], [x.rings for x in storages]
+        torch.ops.kvquant.write_pages(*own, *shared)
     else:
         backends.write_pages(backend, storages, schedule)
 
@@ -83,20 +98,26 @@ def write_alike_pages(backend: str, storages: Sequence[Storage], schedule: Sched
 def _are_alike(a: Storage, b: Storage) -> bool:
     if a.table is not b.table or a.record is not b.record or a.recent.dtype != b.recent.dtype:
         return False
+    if (a.rings is None) != (b.rings is None):
+        return False
     return (a.pages.shape, a.pages.stride(), a.recent.stride()) == (b.pages.shape, b.pages.stride(), b.recent.stride())
 
 
 def flatten(backend: str, storage: Storage, schedule: Schedule) -> tuple[Any, ...]:
-    """A layer's pages and recent tokens, then the arguments of `_SHARED_SCHEMA`."""
-    tensors = storage.pages, storage.recent, storage.table, schedule.plan
+    """A layer's own three tensors, then the arguments of `_SHARED_SCHEMA`."""
+    tensors = storage.pages, storage.recent, storage.rings, storage.table, schedule.plan
     chosen = None if schedule.settings is None else settings.to_numbers(schedule.settings)
     formats = storage.record.keys.name, storage.record.values.name
     return *tensors, schedule.workers, schedule.task_tokens, schedule.chunked, chosen, *formats, backend
 
 
-def _unflatten(pages: Tensor, recent: Tensor, table: Tensor, *rest: Any) -> tuple[str, Storage, Schedule]:
+def _unflatten(
+    pages: Tensor, recent: Tensor, rings: Tensor | None, table: Tensor, *rest: Any
+) -> tuple[str, Storage, Schedule]:
     plan, workers, task_tokens, chunked, chosen, keys, values, backend = rest
-    storage = Storage(pages, recent, table, record_layout(recent.shape[-1], keys, values, recent.element_size()))
+    if not (is_aligned(pages) and is_aligned(recent)):  # tracing cannot check this
+        raise ValueError(f"pages and recent must start at a multiple of {ALIGNMENT} bytes, got views that do not")
+    storage = Storage(pages, recent, table, record_layout(recent.shape[-1], keys, values, recent.element_size()), rings)
     return backend, storage, Schedule(plan, workers, task_tokens, chunked, chosen and settings.from_numbers(chosen))
 
 
@@ -126,9 +147,9 @@ def _store(q: Tensor | None, k: Tensor, v: Tensor, *layer: Any) -> None:
     backends.store(backend, Inputs(q, k, v), storage, schedule)
 
 
-def _write_pages(pages: list[Tensor], recent: list[Tensor], *shared: Any) -> None:
-    backend, first, schedule = _unflatten(pages[0], recent[0], *shared)
-    storages = [Storage(*both, first.table, first.record) for both in zip(pages, recent, strict=True)]
+def _write_pages(pages: list[Tensor], recent: list[Tensor], rings: list[Tensor | None], *shared: Any) -> None:
+    layers = [_unflatten(*own, *shared) for own in zip(pages, recent, rings, strict=True)]
+    (backend, _, schedule), storages = layers[0], [storage for _, storage, _ in layers]
     backends.write_pages(backend, storages, schedule)
 
 
@@ -136,7 +157,7 @@ _SHARED_SCHEMA = (
     "Tensor table, Tensor(c!) plan, int workers, int task_tokens, bool chunked, int[]? settings, str keys, str values,"
     " str backend"
 )
-_LAYER_SCHEMA = f"Tensor(a!) pages, Tensor(b!) recent, {_SHARED_SCHEMA}"
+_LAYER_SCHEMA = f"Tensor(a!) pages, Tensor(b!) recent, Tensor? rings, {_SHARED_SCHEMA}"
 # Library.define costs about 2 us a call, against 20 to 35 us for a mutating custom_op.
 _library = torch.library.Library("kvquant", "DEF")
 _library.define(
@@ -144,7 +165,7 @@ _library.define(
     " Tensor? sinks, Tensor? slopes, Tensor(d!)? scratch, bool writes, bool return_lse) -> (Tensor, Tensor)"
 )
 _library.define(f"store(Tensor? q, Tensor k, Tensor v, {_LAYER_SCHEMA}) -> ()")
-_library.define(f"write_pages(Tensor(a!)[] pages, Tensor[] recent, {_SHARED_SCHEMA}) -> ()")
+_library.define(f"write_pages(Tensor(a!)[] pages, Tensor[] recent, Tensor?[] rings, {_SHARED_SCHEMA}) -> ()")
 _library.define(
     "plan(Tensor(a!) plan, Tensor starts, Tensor ends, Tensor slots, Tensor(b!)? marks, int num_slots,"
     " int padding_slot, int max_count, int? window, bool aligned, str backend) -> ()"

@@ -8,7 +8,17 @@ import numpy as np
 from numpy import maximum, minimum
 from numpy.typing import NDArray
 
-from kvquant.format.layout import PAGE, PLAN_WIDTH, ROLLBACK, SHORT_STEP, TASK_TOKENS, UNIT_TOKENS, Column, Header
+from kvquant.format.layout import (
+    PAGE,
+    PLAN_WIDTH,
+    ROLLBACK,
+    SHORT_STEP,
+    TASK_TOKENS,
+    TASK_UNITS,
+    UNIT_TOKENS,
+    Column,
+    Header,
+)
 
 Numbers = Any  # an array with an entry for each task
 _SLOT, _LENGTH, _COUNT, _OFFSET, _ROW, _FIRST_PAGE, _PAGED, _UNIT, _TABLE_ROW = map(int, Column)
@@ -24,8 +34,8 @@ def divide(
     that runs on a GPU, so it may use only operators, `maximum` and `minimum`.
     """
     paged = maximum(floor, (length - ROLLBACK) // PAGE)
-    # A unit for each page, and one for every UNIT_TOKENS of the tokens after them.
-    units = (end - paged * (PAGE - UNIT_TOKENS) + (UNIT_TOKENS - 1)) // UNIT_TOKENS
+    # A unit for each page, one for every UNIT_TOKENS of the tokens after them, and then TASK_UNITS empty ones.
+    units = (end - paged * (PAGE - UNIT_TOKENS) + ((TASK_UNITS + 1) * UNIT_TOKENS - 1)) // UNIT_TOKENS
     first_page = 0
     if window is not None:
         seen_from = position - window + 1 if aligned is None else position - position % window

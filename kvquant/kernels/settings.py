@@ -10,6 +10,7 @@ from kvquant.format.cards import A100, MAX_RESIDENT, Card
 from kvquant.format.layout import Record
 
 NARROW = 8  # the columns of the narrowest product on the tensor cores
+OVERLAPPING_ARCH = 90
 
 
 class Decode(NamedTuple):
@@ -25,7 +26,16 @@ class Merge(NamedTuple):
     heads: int
     channels: int
     parts: int
-    warps: int
+
+
+class Overlap(NamedTuple):
+    """Whether a launch may start while the one ahead of it ends, on cards that can."""
+
+    own: int  # decode and the merge
+    following: int  # the launch after the merge, if it asks to
+
+
+NO_OVERLAP = Overlap(0, 0)
 
 
 class Prefill(NamedTuple):
@@ -40,6 +50,7 @@ class Settings(NamedTuple):
     wide: Decode
     few: Merge  # for steps whose few tasks each have many parts
     many: Merge
+    overlap: Overlap
     prefill: Prefill
 
 
@@ -82,7 +93,9 @@ def defaults(kind: LayerKind, card: Card) -> Settings:
     slab = min(width, 128 if width <= channels_that_fit else 64)
     narrow = Decode(NARROW, _stages(record), MAX_RESIDENT, slab)
     wide = narrow._replace(columns=16, slab=min(width, 64)) if 2 * width <= channels_that_fit else narrow
-    return Settings(narrow, wide, Merge(1, 32, 128, 4), Merge(4, min(width, 256), 8, 4), _prefill(kind, card))
+    few, many = Merge(1, 32, 128), Merge(4, min(width, 256), 8)
+    overlap = Overlap(1, 1) if card.arch >= OVERLAPPING_ARCH else NO_OVERLAP
+    return Settings(narrow, wide, few, many, overlap, _prefill(kind, card))
 
 
 def to_numbers(settings: Settings) -> list[int]:
@@ -95,7 +108,7 @@ def from_numbers(numbers: Sequence[int]) -> Settings:
     def take(part: Any) -> Any:
         return part(*islice(remaining, len(part._fields)))
 
-    return Settings(take(Decode), take(Decode), take(Merge), take(Merge), take(Prefill))
+    return Settings(take(Decode), take(Decode), take(Merge), take(Merge), take(Overlap), take(Prefill))
 
 
 def alternatives(kind: LayerKind, card: Card) -> dict[str, list[Any]]:
@@ -106,8 +119,9 @@ def alternatives(kind: LayerKind, card: Card) -> dict[str, list[Any]]:
     found: dict[str, list[Any]] = {
         "narrow": [usual.narrow._replace(stages=stages, resident=resident) for stages, resident in depths],
         "wide": [x._replace(stages=stages) for x in (usual.narrow, paired) for stages in (2, 3)],
-        "few": [Merge(1, 32, 128, 4), Merge(1, 32, 64, 2), Merge(1, width, 32, 4)],
-        "many": [Merge(4, width, 8, 4), Merge(1, width, 8, 1), Merge(8, width, 4, 4)],
+        "few": [Merge(1, 16, 128), Merge(1, 64, 64), Merge(1, width, 32)],
+        "many": [Merge(4, width, 4), Merge(8, width, 4)],
+        "overlap": [usual.overlap._replace(following=0), NO_OVERLAP],
         "prefill": [Prefill(64, 32, 4, 2), Prefill(64, 64, 4, 2), Prefill(128, 64, 8, 2)],
     }
     return {name: list(dict.fromkeys([default, *found[name]])) for name, default in usual._asdict().items()}

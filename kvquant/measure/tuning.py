@@ -87,11 +87,12 @@ def _shapes(kind: LayerKind, on_gpu: bool) -> dict[str, Shape]:
         shapes = {
             "few": Shape(1, context, 1),
             "many": Shape(4 * batch, context // 8, 1),
+            "overlap": Shape(8, context, 1),
             "prefill": Shape(1, context, 512),
         }
     else:
         large, drafts = Shape(1, 2 * PAGE, 1), Shape(1, 2 * PAGE, TASK_TOKENS)
-        shapes = {"few": large, "many": Shape(2, 2 * PAGE, 1), "prefill": Shape(1, 2 * PAGE, 17)}
+        shapes = {"few": large, "many": Shape(2, 2 * PAGE, 1), "overlap": large, "prefill": Shape(1, 2 * PAGE, 17)}
     if kind.group > NARROW:
         return {"wide": large} | shapes
     return {"narrow": large} | ({"wide": drafts} if kind.group * TASK_TOKENS > NARROW else {}) | shapes

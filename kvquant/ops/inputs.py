@@ -13,7 +13,7 @@ from kvquant.kernels.calls import Options, Storage
 from kvquant.ops.plan import Plan
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-ALIGNMENT = 16  # bytes that the kernels move at once
+_PLAIN_NUMBERS = float, type(None)
 
 
 def check_dtype(dtype: Any) -> None:
@@ -104,20 +104,25 @@ def check_attend(q: Any, k: Any, v: Any, layer: Storage, plan: Plan, q_heads: in
     return parsed
 
 
+def look_of(q: Any, k: Any, v: Any, scale: Any, softcap: Any) -> tuple[Any, ...] | None:
+    """All that `check_attend` reads of these, which is quicker to read than to check. None unless they are plain."""
+    if not (addresses.is_plain(q) and addresses.is_plain(k) and addresses.is_plain(v)):
+        return None
+    if type(scale) not in _PLAIN_NUMBERS or type(softcap) not in _PLAIN_NUMBERS:
+        return None
+    return q.shape, q.dtype, q.device, k.shape, k.dtype, k.device, v.shape, v.dtype, v.device, scale, softcap
+
+
 def check_buffer(name: str, x: Any, dtype: torch.dtype, device: torch.device, shape: Any = None) -> None:
     """A tensor that the kernels fill."""
     check_in_place(name, x, (dtype,), device)
     if shape is not None and x.shape != shape:
         raise ValueError(f"{name} must have q's shape {list(shape)}, got {list(x.shape)}")
-    if not x.is_contiguous() or not is_aligned(x):
+    if not x.is_contiguous() or not addresses.is_aligned(x):
         raise ValueError(
-            f"{name} must be contiguous and start at a multiple of {ALIGNMENT} bytes, got strides {x.stride()} from"
-            f" element {x.storage_offset()}"
+            f"{name} must be contiguous and start at a multiple of {addresses.ALIGNMENT} bytes, got strides"
+            f" {x.stride()} from element {x.storage_offset()}"
         )
-
-
-def is_aligned(x: Tensor) -> bool:
-    return torch.compiler.is_compiling() or x.data_ptr() % ALIGNMENT == 0
 
 
 def check_store(q: Any, k: Any, v: Any, layer: Storage, plan: Plan, q_heads: int | None) -> None:

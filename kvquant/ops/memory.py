@@ -11,7 +11,7 @@ from kvquant.format import checks
 from kvquant.format.checks import FormatSpec
 from kvquant.format.layout import PAGE, RING_ROWS
 from kvquant.format.sizes import LayerShape
-from kvquant.kernels import backends
+from kvquant.kernels import addresses, backends
 from kvquant.kernels.calls import Storage
 from kvquant.ops import inputs, storage
 from kvquant.ops.plan import Plan
@@ -96,18 +96,18 @@ def _check_table(table: Any) -> None:
 
 
 def _is_laid_out(x: Tensor, row: tuple[int, ...]) -> bool:
-    return x.shape[1:] == row and x.numel() > 0 and _has_whole_rows(x, inputs.ALIGNMENT) and inputs.is_aligned(x)
+    return x.shape[1:] == row and x.numel() > 0 and _has_whole_rows(x, addresses.ALIGNMENT) and addresses.is_aligned(x)
 
 
 def check_layer(layer: Any, plan: Plan | None = None) -> None:
     """The kernels trust these tensors' layouts, so a layer put together by hand is checked on each call."""
     if not isinstance(layer, Storage):
         raise TypeError(f"layer must be a Storage, as allocate and wrap return, got {type(layer).__name__}")
-    pages, recent, table, record = layer
+    pages, recent, table, record, rings = layer
     _check_table(table)
     inputs.check_in_place("pages", pages, (torch.uint8,), table.device)
     inputs.check_in_place("recent", recent, inputs.DTYPES, table.device)
-    rule = f"each contiguous and at a multiple of {inputs.ALIGNMENT} bytes"
+    rule = f"each contiguous and at a multiple of {addresses.ALIGNMENT} bytes"
     if pages.dim() != 3 or not _is_laid_out(pages, (pages.shape[1], record.size)):
         raise _refuse("pages", f"[pages, KV heads, {record.size}], {rule}", pages)
     ring = pages.shape[1], 2, RING_ROWS, record.head_dim
@@ -115,6 +115,10 @@ def check_layer(layer: Any, plan: Plan | None = None) -> None:
         raise _refuse("recent", f"[slots, {', '.join(map(str, ring))}], {rule}", recent)
     if record.exact and record.keys.bits != 8 * recent.element_size():
         raise ValueError(f"recent must have the {record.keys.bits} bits of the exact pages, got {recent.dtype}")
+    if rings is not None:
+        inputs.check_buffer("rings", rings, torch.int32, table.device)
+        if rings.shape != table.shape[:1]:
+            raise _refuse("rings", f"[{len(table)}], one for each row of the table", rings)
     if plan is None:
         return
     if plan.tensor.device != table.device:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 import torch
@@ -15,8 +14,6 @@ from kvquant.format.layout import PAGE, PLAN_WIDTH, SHORT_STEP, TASK_TOKENS, Hea
 from kvquant.kernels import operations, planning
 from kvquant.kernels.calls import Batch, Chunk, Schedule
 from kvquant.kernels.settings import Settings
-
-_SERIAL = int(Header.SERIAL)
 
 
 def paged_count(length: int, floor: int) -> int:
@@ -44,11 +41,6 @@ def write_entries(table: Tensor, places: list[int], values: list[int]) -> None:
         table.view(-1).index_put_((both[0],), both[1])
 
 
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
 def _task_tokens(longest: int) -> int:
     """The rows that the kernels keep for each task, if no short count is above `longest`. 3 would be one more size."""
     return longest if longest <= 2 else TASK_TOKENS
@@ -74,13 +66,13 @@ class Plan:
         self.num_slots = max_seqs  # the rings that it may name. `max_seqs` is the same for rows of the table
         with torch.inference_mode(False):
             self.tensor = torch.zeros(plan_rows(max_seqs), PLAN_WIDTH, dtype=torch.int32, device=device)
+        self._decode_schedule = Schedule(self.tensor, workers, 1, False, settings)
         self.tokens, self.append = 0, True
         self.decoding, self.task_tokens, self.chunked = True, 1, False
         self.tasks = 0
         self.chunks: Sequence[Chunk] = ()
         self.fills_pages = False
         self._exact = True  # whether `tasks` and `chunks` are this step's, or a bound that later steps keep to
-        self._serial = 0
 
     def empty_copy(self) -> Plan:
         return Plan(self.max_seqs, self.workers, self.window, self.tensor.device, self.settings, self.aligned)
@@ -89,7 +81,7 @@ class Plan:
     def schedule(self) -> Schedule:
         """Compiled code guards on all that it reads, so it learns only whether the step decodes."""
         if self.decoding:
-            return Schedule(self.tensor, self.workers, 1, False, self.settings)
+            return self._decode_schedule
         if torch.compiler.is_compiling():
             return Schedule(self.tensor, self.workers, TASK_TOKENS, True, self.settings)  # serves any plan
         schedule = Schedule(self.tensor, self.workers, self.task_tokens, self.chunked, self.settings)
@@ -97,24 +89,10 @@ class Plan:
             return schedule
         return schedule._replace(tasks=self.tasks, chunks=self.chunks)
 
-    def calls(self, expected: int, wait: bool) -> int:
-        """How many layer calls the device has run on this plan.
-
-        A GPU is asked on a stream of its own, so that the host stays ahead of it. Once it has begun, the `expected`
-        calls are taken to be queued, unless `wait` is set.
-        """
-        if not self.tensor.is_cuda:
-            return int(self.tensor[0, Header.CALLS])
-        stream = torch.cuda.current_stream(self.tensor.device)
-        while True:
-            idle = stream.query()
-            with torch.cuda.stream(_side_stream(self.tensor.device)):
-                header = self.tensor[0].tolist()
-            calls: int = header[Header.CALLS] if header[Header.SERIAL] == self._serial else 0
-            if idle or calls >= expected:
-                return calls
-            if calls and not wait:
-                return expected
+    @property
+    def calls(self) -> Tensor:
+        """How many layer calls the device has run on this plan, as a view of it."""
+        return self.tensor[0, Header.CALLS]
 
     def fill(
         self,
@@ -127,14 +105,13 @@ class Plan:
         reach: int = 1,
     ) -> None:
         """Plan a step from arguments that are known to be valid. By default a sequence's table row is its slot."""
-        numbers = *slots, *lengths, *counts, *floors, *(slots if table_rows is None else table_rows)
-        packed = np.frombuffer(struct.pack(f"{len(numbers)}i", *numbers), np.int32)  # twice as fast as np.array
-        sequences = packed.reshape(5, -1)
+        rows_of_table = slots if table_rows is None else table_rows
+        packed = struct.pack(f"{5 * len(counts)}i", *slots, *lengths, *counts, *floors, *rows_of_table)
+        sequences = np.ndarray((5, len(counts)), np.int32, packed)  # twice as fast as np.array
         self.tokens, self.append = sum(counts), append
         self.decoding = self.tokens == len(counts)
         rows = planning.make_rows(sequences, self.decoding, append, reach, self.window, self.aligned)
         self._describe(sequences[1], sequences[2])
-        rows[0, _SERIAL] = self._serial = (self._serial + 1) % 2**31
         self.tensor[: len(rows)].copy_(staged(rows, self.tensor.device), non_blocking=True)
 
     def _describe(self, length: NDArray[np.integer], count: NDArray[np.integer]) -> None:

@@ -89,12 +89,11 @@ class Attention(AttentionImpl):
         forward_pass: Any = self.layer.is_draft_layer
         if forward_pass and self._config.speculative_config.method != "draft_model":
             forward_pass = name
-        places = steps[name].table.data_ptr(), steps[name + rings.SUFFIX].table.data_ptr()
-        return forward_pass, places, owner.window, owner.attention_chunk, owner.num_kv_heads, owner.head_size
+        table = steps[name].table.data_ptr()
+        return forward_pass, table, owner.window, owner.attention_chunk, owner.num_kv_heads, owner.head_size
 
     def _crew(self, steps: dict[str, Any]) -> Crew:
-        step = steps[self.layer.layer_name]
-        crew: Crew | None = step.builder.crews.get(self.layer.layer_name)
+        crew: Crew | None = steps[self.layer.layer_name].builder.crews.get(self.layer.layer_name)
         if crew is None:
             ours = [
                 x.impl
@@ -102,7 +101,7 @@ class Attention(AttentionImpl):
                 if name in steps and isinstance(getattr(x, "impl", None), Attention)
             ]
             members = [x for x in ours if x._crew_key(steps) == self._crew_key(steps)]
-            crew = Crew(members, step)
+            crew = Crew(members, steps)
             for member in members:
                 steps[member.layer.layer_name].builder.crews[member.layer.layer_name] = crew
         return crew
@@ -124,7 +123,7 @@ class Attention(AttentionImpl):
         steps, owner = get_forward_context().attn_metadata, self.owner
         crew = self._crew(steps)
         if self is crew.first:
-            crew.begin(attn_metadata, steps[layer.layer_name + rings.SUFFIX])
+            crew.begin(attn_metadata, steps)
         lends = self is not owner.readers[-1]
         if owner is not self:
             assert owner.lent is not None

@@ -1,4 +1,4 @@
-"""The layers that share a plan: those of one forward pass whose pages share a table, and whose rings share a block."""
+"""The layers that share a plan: those of one forward pass whose pages share a table."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from kvquant.cache import warming
 from kvquant.format.layout import PAGE
 from kvquant.kernels import backends
 from kvquant.ops import inputs
+from kvquant.vllm.rings import SUFFIX
 from kvquant.vllm.steps import Step
 
 if TYPE_CHECKING:
@@ -48,16 +49,38 @@ class _Table:
         return kv_cache.as_strided((count, kv_cache.shape[1], record_bytes), (self.stride, record_bytes, 1))
 
 
+class _RingBlocks:
+    """Each request's block of rings, for each layer. In a hybrid model a block may have room for only one layer's."""
+
+    def __init__(self, owners: list[Attention], steps: dict[str, Step], max_seqs: int) -> None:
+        names = {x: x.layer.layer_name + SUFFIX for x in owners}
+        places = {x: steps[name].table.data_ptr() for x, name in names.items()}
+        self._names = list({places[x]: name for x, name in names.items()}.values())  # one of each table
+        self._numbers = steps[self._names[0]].table.new_zeros(len(self._names), -(-max_seqs // 4) * 4)  # aligned rows
+        rows = dict(zip(dict.fromkeys(places.values()), self._numbers[:, :max_seqs], strict=True))
+        self.of = {x: rows[place] if len(rows) > 1 else None for x, place in places.items()}
+
+    def update(self, steps: dict[str, Step], requests: int) -> Tensor:
+        """Returns the first layer's."""
+        columns = [steps[name].table[:requests, 0] for name in self._names]
+        if len(columns) > 1:
+            self._numbers[:, :requests] = torch.stack(columns)
+        return columns[0]
+
+
 class Crew:
     """Its first layer plans the step, and its last quantizes the pages that decoding has filled, for all of them."""
 
-    def __init__(self, members: list[Attention], step: Step) -> None:
+    def __init__(self, members: list[Attention], steps: dict[str, Step]) -> None:
         """`members` are in the order of their calls, and have one shape and one window."""
-        first, scheduler = members[0], step.builder.vllm_config.scheduler_config
+        first, owners = members[0], [x for x in members if x.owner is x]
+        step = steps[first.layer.layer_name]
+        scheduler = step.builder.vllm_config.scheduler_config
         self.first, self.last = first, members[-1]
         self._table = _Table(step.table, first.layer.kv_cache, scheduler.max_num_seqs)
         self._marks = first.ring.marks()
-        self.layers = {x: self._storage(x) for x in members if x.owner is x}
+        self._rings = _RingBlocks(owners, steps, scheduler.max_num_seqs)
+        self.layers = {x: self._storage(x) for x in owners}
         some = self.layers[first]
         self.plan = ops.make_plan(some, window=first.window, attention_chunk=first.attention_chunk)
 
@@ -68,7 +91,9 @@ class Crew:
 
     def _storage(self, member: Attention) -> ops.Storage:
         pages = self._table.view(member.layer.kv_cache, ops.record_bytes(member.head_size, member.format))
-        return ops.wrap(pages, member.ring.recent(), self._table.pages, member.format)
+        return ops.wrap(pages, member.ring.recent(), self._table.pages, member.format)._replace(
+            rings=self._rings.of[member]
+        )
 
     def _warm_up(self, members: list[Attention]) -> None:
         """vLLM runs each layer once before it serves or captures, so no request waits for a kernel to compile."""
@@ -80,7 +105,7 @@ class Crew:
             )
         warming.warm_up(backends.choose(None, self.scratch.device), calls, self.plan, False, self.scratch)
 
-    def begin(self, step: Step, rings: Step) -> None:
+    def begin(self, step: Step, steps: dict[str, Step]) -> None:
         if step.table.data_ptr() != self._table.blocks.data_ptr():
             raise RuntimeError("kvquant needs vLLM's block table to stay in one place, but it has moved")
         requests = len(step.ends)
@@ -89,7 +114,7 @@ class Crew:
             self.plan,
             step.starts,
             step.ends,
-            rings.table[:requests, 0],
+            self._rings.update(steps, requests),
             max_count=step.max_count,
             marks=self._marks,
             padding_slot=NULL_BLOCK,

@@ -228,3 +228,28 @@ except ValueError as error:
     print(error)
 """
     assert "TRITON_INTERPRET=1" in run_python("-c", script)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda q, k, v: (q.float(), k, v, None),
+        lambda q, k, v: (q, k[..., :16], v, None),
+        lambda q, k, v: (q, k, None, None),
+        lambda q, k, v: (q, k, v.to("meta"), None),
+        lambda q, k, v: (q, k, v, True),
+        lambda q, k, v: (q, k, v, [1.0]),
+    ],
+)
+def test_a_call_that_differs_from_the_last_is_checked_again(change):
+    cache = make_cache(None, heads=1, dim=32)
+    a, b, inputs = cache.add_sequence(), cache.add_sequence(), qkv(cache, 1)
+    for _ in range(2):
+        checked_step(cache, {a: 1}, *inputs, scale=1.0)
+    cache.begin_step({a: 1})
+    *tensors, scale = change(*inputs)
+    with pytest.raises((TypeError, ValueError), match="must"):
+        cache.layers[0](*tensors, scale=scale or 1.0)
+    cache.abort_step()
+    with pytest.raises(ValueError, match="a row for each of the step's 2 tokens"):
+        step(cache, {a: 1, b: 1}, *inputs, scale=1.0)

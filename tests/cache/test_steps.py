@@ -2,8 +2,6 @@
 
 import gc
 import weakref
-from contextlib import nullcontext
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -11,9 +9,7 @@ import torch
 from harness import add, checked_step, contents, make_cache, qkv, same, snapshot, step, store
 
 from kvquant import OutOfPagesError, StepError
-from kvquant.format.layout import Header
 from kvquant.kernels import backends, operations
-from kvquant.ops import plan as plans
 
 
 def graph_of(cache, inputs):
@@ -84,48 +80,6 @@ def test_a_compiled_layer_called_outside_a_step_is_an_error():
     with pytest.raises(StepError, match="outside a step"):
         cache.begin_step({seq: 1})
     checked_step(cache, {seq: 1}, *qkv(cache, 1))
-
-
-def test_host_calls_are_refused_under_capture_and_a_captured_layer_has_stored_nothing(monkeypatch):
-    cache = make_cache("reference", heads=1, dim=32)
-    seq, capturing = add(cache, *qkv(cache, 5)[1:]), mock.Mock(return_value=True)
-    cache._step._on_gpu = True
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", capturing)
-    for call, arguments in ("begin_step", [{seq: 1}]), ("fork", [seq]), ("truncate", [seq, 1]), ("abort_step", []):
-        with pytest.raises(StepError, match=f"{call} runs on the host"):
-            getattr(cache, call)(*arguments)
-    capturing.return_value = False
-    cache.begin_step({seq: 1}, graph_rows=1)
-    capturing.return_value = True
-    with mock.patch.object(backends, "store"):
-        cache.layers[0].store(*qkv(cache, 1)[1:])
-    capturing.return_value = False
-    assert len(cache.layers[0].read(seq)[0]) == 5
-    with pytest.raises(StepError, match="not replayed"):
-        cache.fork(seq)
-
-
-@pytest.mark.parametrize(
-    ("seen", "wait", "calls"),
-    [
-        ([("busy", "old", 4), ("busy", "new", 0), ("busy", "new", 1)], False, 4),
-        ([("busy", "new", 1), ("idle", "new", 2)], True, 2),
-        ([("busy", "old", 4), ("idle", "new", 0)], False, 0),
-        ([("busy", "new", 5)], False, 5),
-    ],
-)
-def test_a_busy_gpu_is_polled_only_until_it_has_begun(seen, wait, calls, monkeypatch):
-    plan = plans.Plan(1, 1, None, torch.device("cpu"))
-    plan.fill([0], [0], [1], [0], True)
-    serial = int(plan.tensor[0, Header.SERIAL])
-    headers = [{Header.CALLS: count, Header.SERIAL: serial - (age == "old")} for _, age, count in seen]
-    plan.tensor = mock.MagicMock(is_cuda=True)
-    plan.tensor[0].tolist.side_effect = headers
-    stream = SimpleNamespace(query=mock.Mock(side_effect=[state == "idle" for state, _, _ in seen]))
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
-    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    monkeypatch.setattr(plans, "_side_stream", lambda device: None)
-    assert (plan.calls(4, wait), stream.query.call_count) == (calls, len(seen))
 
 
 def test_a_held_step_can_be_undone_until_it_is_ended():

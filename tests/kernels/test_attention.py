@@ -21,8 +21,11 @@ from harness import (
 )
 
 from kvquant import merge_attention, ops
-from kvquant.kernels.settings import Decode, Merge, Prefill, Settings
+from kvquant.format import cards
+from kvquant.kernels.settings import NO_OVERLAP, Decode, Merge, Prefill, Settings
 from kvquant.kernels.triton import compiled as launching
+from kvquant.kernels.triton import devices
+from kvquant.ops.plan import Plan
 
 
 def filled(cache, *lengths):
@@ -184,18 +187,32 @@ def test_a_sequence_is_blind_to_neighbours_unused_memory_and_page_order(backend,
     assert same(first, run(0xFF, 2, torch.nan))
 
 
+@pytest.mark.parametrize("live", [1, 3])
+def test_few_workers_and_a_graph_with_more_rows_than_sequences(live):
+    """One worker reads more pages than it holds ids for. With many, the merge takes its tile for few sequences."""
+    cache = make_cache("triton", "int4", heads=1, dim=32, max_tokens=8192, max_seqs=16)
+    seqs = filled(cache, *[2300, 70, 130][:live])
+    for workers in 1, 40:
+        cache.end_step()
+        cache.layers[0].group.plan = Plan(16, workers, None, cache.device)
+        with mock.patch.object(devices, "card_of", return_value=cards.INTERPRETER._replace(processors=40)):
+            checked_step(cache, dict.fromkeys(seqs, 1), *peaked(cache, 9))
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_launch_settings_that_are_passed_in_are_used_and_change_no_result(compiled, backend):
     torch._dynamo.reset()
     cache = make_cache(backend, heads=1, dim=48)
     (seq,), layer, (q, k, v) = filled(cache, 700), cache.layers[0], peaked(cache, 1, group=3)
     want, _, spread = attention(q, *(torch.cat(x) for x in zip(layer.read(seq), (k, v), strict=True)))
-    decode, merge = Decode(16, 2, 8, 32), Merge(2, 16, 2, 1)
-    settings = Settings(decode, decode, merge, merge, Prefill(64, 32, 4, 1))
+    decode, merge = Decode(16, 2, 8, 32), Merge(2, 16, 2)
+    settings = Settings(decode, decode, merge, merge, NO_OVERLAP, Prefill(64, 32, 4, 1))
     plan = ops.make_plan(layer.storage, backend=backend, settings=settings)
     ops.plan_step(plan, [0], [700], [1])
     attend = partial(ops.attend, q, k, v, layer.storage, plan, defer_pages=True, backend=backend)
     with mock.patch.object(launching, "run", wraps=launching.run) as run:
         out = (torch.compile(lambda: attend(), fullgraph=True, backend="eager") if compiled else attend)()
     assert_rows_close(out, want, spread)
-    assert [call.args[0].spec.tile for call in run.call_args_list] == [decode, merge] * (backend == "triton")
+    if backend == "triton":
+        first, second = (call.args[0].spec.tile for call in run.call_args_list)
+        assert (first, second.few.tile, second.many.tile) == (decode, merge, merge)

@@ -1,10 +1,13 @@
 """Long chunks, which widen their sequence's pages for PyTorch's attention."""
 
+from itertools import accumulate
 from unittest import mock
 
 import pytest
 import torch
 from harness import add, checked_step, contents, make_cache, peaked, qkv, same, step
+from hypothesis import given
+from hypothesis import strategies as st
 
 from kvquant import PagedQuantCache, dense_bytes
 from kvquant.kernels import chunks
@@ -14,7 +17,7 @@ from kvquant.kernels.calls import Chunk
 @pytest.fixture(autouse=True)
 def blocks(monkeypatch):
     """Every chunk counts as long, and a block is two pages. It gives the number of blocks so far."""
-    monkeypatch.setattr(chunks, "is_faster", lambda *args: True)
+    monkeypatch.setattr(chunks, "_is_faster_on_a_cpu", lambda *args: True)
     monkeypatch.setattr(chunks, "WORKSPACE_TOKENS", 128)
     monkeypatch.setattr(chunks, "_flash", flash := mock.Mock(wraps=chunks._flash))
     return lambda: sum(not call.args[3] for call in flash.call_args_list)
@@ -85,5 +88,29 @@ def test_a_cpu_widens_where_that_is_faster(backend, matrix_units, tokens, wanted
     monkeypatch.undo()
     monkeypatch.setattr(chunks, "_cpu_multiplies", lambda dtype: matrix_units)
     q, prompt = torch.empty(tokens, 4, 32), Chunk(0, 0, tokens, 0)
-    assert chunks.is_faster(backend, q, 1, [prompt])
-    assert chunks.is_faster(backend, q, 1, [prompt, prompt._replace(length=500)]) == wanted
+    assert chunks.choose(backend, q, 1, [prompt]) == [[prompt]]
+    assert len(chunks.choose(backend, q, 1, [prompt, prompt._replace(length=500)])) == 2 * wanted
+
+
+@given(st.lists(st.tuples(st.sampled_from([0, 500]), st.sampled_from([17, 90, 256, 257, 900, 2000])), max_size=60))
+def test_a_gpu_gives_only_its_few_longest_chunks_calls_of_their_own(sizes):
+    rows = accumulate((tokens for _, tokens in sizes), initial=0)
+    every = [Chunk(task, *size, row) for task, (size, row) in enumerate(zip(sizes, rows, strict=False))]
+    batches = chunks.choose("triton", mock.Mock(is_cuda=True), 1, every)
+    taken = [chunk for batch in batches for chunk in batch]
+    assert len(batches) <= 4
+    assert all(chunk.tokens < x.tokens for chunk in set(every) - set(taken) for x in taken)
+
+
+def test_the_chunk_kernel_serves_what_pytorch_is_not_given(backend, monkeypatch):
+    monkeypatch.setattr(chunks, "choose", lambda *args: [[x] for x in args[3] if x.tokens > 20])
+    cache = make_cache(backend, heads=1, dim=32)
+    counts = {add(cache, *peaked(cache, length)[1:]): n for length, n in ((0, 20), (100, 21), (70, 1), (130, 17))}
+    checked_step(cache, counts, *peaked(cache, 59))
+
+
+def test_a_prompt_that_starts_between_two_aligned_addresses(backend):
+    cache = make_cache(backend, heads=1)
+    inputs = [torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape) for x in peaked(cache, 40)]
+    checked_step(cache, {cache.add_sequence(): 40}, *inputs)
+    assert not any(x.data_ptr() % 16 for x in chunks._flash.call_args.args[:3])

@@ -70,9 +70,9 @@ def test_every_kernel_compiles_and_the_decode_loop_keeps_its_budget():
 
 
 @pytest.mark.slow
-def test_warming_up_compiles_the_eight_kernels_that_serving_needs():
-    """Decode and the merge come in two variants each. Triton's compile hook gets each kernel as JSON."""
-    assert run_python("-c", SERVING).split() == ["2", "8", "8", "8"]
+def test_warming_up_compiles_the_seven_kernels_that_serving_needs():
+    """Decode comes in two variants. Triton's compile hook gets each kernel as JSON."""
+    assert run_python("-c", SERVING).split() == ["2", "7", "7", "7"]
 
 
 def test_grids_follow_the_step_and_not_the_plans_capacity():

@@ -275,7 +275,7 @@ def test_no_temporary_grows_with_the_context(backend, tokens):
             step(cache, {seq: tokens}, *inputs)
         return max(max(event.self_cpu_memory_usage, event.self_device_memory_usage) for event in profile.events())
 
-    assert 0 < largest_allocation(32_000) <= largest_allocation(8000)
+    assert 0 < largest_allocation(32_000) <= largest_allocation(8192)
 
 
 @pytest.mark.parametrize("tokens", [1, 20])

@@ -160,6 +160,6 @@ def test_opcheck(backend, return_lse):
     )
     assert set(results.values()) == {"SUCCESS"}
     assert set(torch.library.opcheck(torch.ops.kvquant.store.default, (q, k, v, *arguments)).values()) == {"SUCCESS"}
-    pages, recent, *shared = arguments
-    results = torch.library.opcheck(torch.ops.kvquant.write_pages.default, ([pages], [recent], *shared))
+    pages, recent, rings, *shared = arguments
+    results = torch.library.opcheck(torch.ops.kvquant.write_pages.default, ([pages], [recent], [rings], *shared))
     assert set(results.values()) == {"SUCCESS"}

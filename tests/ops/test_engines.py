@@ -116,3 +116,31 @@ def test_what_an_engine_may_get_wrong():
     for message, call in cases.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_layers_whose_rings_lie_apart_share_a_plan(backend):
+    """A chunk, drafts that fill a page, and a chunk that reads it, beside a layer that takes the plan's slots."""
+    table = torch.arange(6, dtype=torch.int32, device=DEVICE).view(2, 3)
+    plain, *others = (ops.allocate(table, 6, 1, 32, "int4", num_slots=4) for _ in range(3))
+    places = [3, 0], [1, 2]
+    layers = [plain, *(x._replace(rings=table.new_tensor(rings)) for x, rings in zip(others, places, strict=True))]
+    plan, length = ops.make_plan(plain, backend=backend), 0
+    for count in 62, 3, 40, 20:
+        ops.plan_step(plan, [0, 1], [length] * 2, [count] * 2)
+        inputs = torch.randn(3, 2 * count, 1, 32, device=DEVICE).bfloat16()
+        first, *outs = (ops.attend(*inputs, x, plan, defer_pages=True, backend=backend) for x in layers)
+        ops.write_pages(layers, plan, backend=backend)
+        assert all(torch.equal(first, out) for out in outs)
+        length += count
+    for layer, rings in zip(others, places, strict=True):
+        assert torch.equal(layer.recent[rings, :, :, :125], plain.recent[:2, :, :, :125])
+
+
+def test_compiled_code_refuses_pages_that_are_not_aligned():
+    torch._dynamo.reset()
+    layer = ops.allocate(torch.zeros(1, 1, dtype=torch.int32, device=DEVICE), 1, 1, 32)
+    plan, inputs = ops.make_plan(layer), torch.randn(3, 1, 1, 32, device=DEVICE).bfloat16()
+    shifted = layer._replace(pages=layer.pages.new_zeros(layer.pages.numel() + 1)[1:].view_as(layer.pages))
+    ops.plan_step(plan, [0], [0], [1])
+    with pytest.raises(ValueError, match="multiple of 16 bytes"):
+        torch.compile(lambda: ops.attend(*inputs, shifted, plan), backend="eager")()

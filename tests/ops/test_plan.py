@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvquant.format.layout import Column, Header
+from kvquant.format.layout import TASK_UNITS, Column, Header
 from kvquant.ops.plan import Plan
 
 
@@ -31,4 +31,4 @@ def test_one_long_sequence_among_short_ones_is_dealt_like_an_even_batch():
 
 
 def test_pages_behind_a_window_are_no_work():
-    assert planned([100_000], [1], window=4096)[1] <= 4096 // 64 + 6
+    assert planned([100_000], [1], window=4096)[1] <= 4096 // 64 + 6 + TASK_UNITS

@@ -8,7 +8,7 @@ from numba import float32, float64, int32, int64, uint8
 
 from kvquant.format.layout import PLAN_WIDTH, Column, Header
 from kvquant.kernels.cpu.internals import inline
-from kvquant.kernels.cpu.pointers import Pointer, Struct
+from kvquant.kernels.cpu.pointers import Pointer, Struct, is_set
 
 READ, FINISH, WRITE = range(3)  # a step's phases, in order
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
@@ -42,6 +42,7 @@ CALL = Struct(
     page_stride=int64,
     recent=_BYTES,
     ring_stride=int64,
+    rings=Pointer(int32),
     table=Pointer(int32),
     table_width=int64,
     table_stride=int64,
@@ -78,7 +79,7 @@ CALL = Struct(
 Call = Any  # a value of that type
 PHASE, NEXT_ITEM, NEXT_TILE = range(3)  # the entries of `progress`
 
-TASKS, TOKENS, UNITS, APPENDS, REACH, CALLS, _ = map(int, Header)
+TASKS, TOKENS, UNITS, APPENDS, REACH, CALLS = map(int, Header)
 _SLOT, _LENGTH, _COUNT, _OFFSET, _ROW, _FIRST_PAGE, _PAGED, _UNIT, _TABLE_ROW = map(int, Column)
 
 
@@ -111,7 +112,7 @@ def load_task(call: Call, index: int) -> Span:
     row = call.plan + (index + 1) * PLAN_WIDTH
     within = row[_ROW] - row[_OFFSET] + row[_COUNT] <= call.rows
     return Span(
-        int64(row[_SLOT]),
+        int64(call.rings[row[_TABLE_ROW]] if is_set(call.rings) else row[_SLOT]),
         int64(row[_LENGTH]),
         int64(row[_COUNT] if within else 0),
         int64(row[_OFFSET]),

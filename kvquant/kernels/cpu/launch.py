@@ -91,12 +91,12 @@ def _pack(
     outputs: tuple[float, ...] = _NO_OUTPUTS,
 ) -> bytes:
     """`outputs` are the fields of `arguments.CALL` from `scale` on."""
-    pages, recent, table, record = storage
+    pages, recent, table, record, rings = storage
     return _CALL.pack(
         *_describe_inputs(inputs),
         *(record.head_dim, _DTYPES[recent.dtype], recent.element_size()),
         *(pages.data_ptr(), *pages.shape, pages.stride(0)),
-        *(recent.data_ptr(), recent.stride(0)),
+        *(recent.data_ptr(), recent.stride(0), _address(rings)),
         *(table.data_ptr(), table.shape[1], table.stride(0)),
         *_describe(record),
         *(schedule.plan.data_ptr(), schedule.workers, schedule.task_tokens, schedule.chunked, counts),

@@ -63,6 +63,6 @@ def write_pages(storages: Sequence[Storage], schedule: Schedule) -> None:
 def widen(storage: Storage, plan: Tensor, task: int, first: int, out: Tensor) -> None:
     entry = tokens.read_entry(plan, task)
     end = first * PAGE + min(out.shape[2], max(0, entry.length - first * PAGE))
-    tokens.read_cached(storage, entry.slot, entry.pages_in(storage.table), first, entry.paged, end, out)
+    tokens.read_cached(storage, entry.slot_in(storage), entry.pages_in(storage.table), first, entry.paged, end, out)
     unchecked = out if storage.record.exact else out[:, :, max(0, entry.paged - first) * PAGE :]
     unchecked += tokens.nan_if_spoiled(unchecked, (3,))

@@ -104,7 +104,7 @@ def _split(inputs: Inputs | None, entry: Entry, start: int, end: int) -> int:
 def exact_tokens(inputs: Inputs | None, storage: Storage, entry: Entry, start: int, end: int) -> tuple[Tensor, Tensor]:
     """fp32 k and v [heads, tokens, head_dim] at positions [start, end)."""
     split = _split(inputs, entry, start, end)
-    k, v = read_recent(storage, entry.slot, start, split).unbind(1)
+    k, v = read_recent(storage, entry.slot_in(storage), start, split).unbind(1)
     if inputs is not None:
         rows = slice(entry.row + split - entry.length, entry.row + end - entry.length)
         k, v = torch.cat([k, inputs.k[rows].transpose(0, 1)], 1), torch.cat([v, inputs.v[rows].transpose(0, 1)], 1)
@@ -115,7 +115,7 @@ def _samples(inputs: Inputs | None, storage: Storage, entry: Entry, start: int, 
     """The fp32 queries [heads, samples, head_dim] that are sampled at positions [start, end)."""
     split, device = _split(inputs, entry, start, end), storage.recent.device
     _, halves, rows = sample_slots(start, split, device)
-    q = storage.recent[entry.slot][:, halves, rows]
+    q = storage.recent[entry.slot_in(storage)][:, halves, rows]
     if inputs is not None:
         q = torch.cat([q, _new_samples(inputs, entry, sample_slots(split, end, device)[0])], 1)
     return q.float()
@@ -133,7 +133,7 @@ def quantize_pages(inputs: Inputs | None, storage: Storage, entry: Entry) -> Non
 
 
 def keep_recent(inputs: Inputs, storage: Storage, entry: Entry) -> None:
-    end, ring = entry.length + entry.tokens, storage.recent[entry.slot]
+    end, ring = entry.length + entry.tokens, storage.recent[entry.slot_in(storage)]
     start = max(entry.length, end - RING)
     rows = slice(entry.row + start - entry.length, entry.row + entry.tokens)
     newest = torch.stack([inputs.k[rows], inputs.v[rows]]).permute(2, 0, 1, 3)

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from kvquant.format import layout
+from kvquant.kernels.settings import NO_OVERLAP, Overlap
 
 PAGE = tl.constexpr(layout.PAGE)
 RING = tl.constexpr(layout.RING)
@@ -44,15 +45,15 @@ class Spec(str):
     partial_width: int
     spans: int  # the parts of SPAN channels that a head is taken in
     tile: Any  # the kernel's part of the settings
-    overlaps = False  # whether it may start before the kernel ahead of it has ended
+    overlap = NO_OVERLAP
 
 
 @cache
-def spec_for(geometry: Geometry, group: int = 0, tile: Any = None, overlaps: bool = False) -> Spec:
+def spec_for(geometry: Geometry, group: int = 0, tile: Any = None, overlap: Overlap = NO_OVERLAP) -> Spec:
     record = geometry.record
-    spec = Spec(f"{record.name} {record.head_dim} {record.size} {geometry[1:]} {group} {tile} {overlaps}")
+    spec = Spec(f"{record.name} {record.head_dim} {record.size} {geometry[1:]} {group} {tile} {overlap}")
     spec.record, spec.kv_heads, spec.page_stride, spec.ring_stride = geometry
-    spec.group, spec.tile, spec.overlaps = group, tile, overlaps
+    spec.group, spec.tile, spec.overlap = group, tile, overlap
     spec.q_heads, spec.partial_width = geometry.kv_heads * group, layout.partial_width(record.head_dim)
     spec.spans = -(-record.head_dim // SPAN)
     return spec
@@ -67,17 +68,28 @@ class Strided(NamedTuple):
     channel_stride: Any
 
 
+@triton.jit
+def strided_inputs(q: tl.tensor, k: tl.tensor, v: tl.tensor, strides: tl.tuple) -> tuple[Strided, Strided, Strided]:
+    return (
+        Strided(q, strides[0], strides[1], strides[2]),
+        Strided(k, strides[3], strides[4], strides[5]),
+        Strided(v, strides[6], strides[7], strides[8]),
+    )
+
+
 class Pointers(NamedTuple):
     plan_ptr: Any
     pages_ptr: Any
     recent_ptr: Any
     table_ptr: Any
+    rings_ptr: Any
 
 
 class Call(NamedTuple):
     """A step's inputs and the layer that it reads and writes.
 
-    Each kernel builds this from its arguments: Triton 3.6 loses constants in nested tuples that come from the host.
+    Each kernel builds this from flat arguments. Triton 3.6 loses constants in nested tuples that come from the host,
+    and a named tuple costs the host as much as several checks.
     """
 
     q: Strided

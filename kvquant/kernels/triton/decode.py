@@ -14,7 +14,7 @@ import triton.language as tl
 
 from kvquant.format import layout
 from kvquant.kernels.calls import Options
-from kvquant.kernels.triton.arguments import PAGE, Call, Partials, Pointers, Strided
+from kvquant.kernels.triton.arguments import PAGE, Call, Partials, Pointers, strided_inputs
 from kvquant.kernels.triton.codec import (
     code_scale,
     load_value_codes,
@@ -36,6 +36,7 @@ from kvquant.kernels.triton.softmax import (
     weigh,
 )
 from kvquant.kernels.triton.tasks import (
+    LANES,
     TASKS,
     Task,
     find_task,
@@ -43,6 +44,7 @@ from kvquant.kernels.triton.tasks import (
     load_share,
     load_task,
     partial_ptr,
+    pick,
     position_of,
     record_ptr,
 )
@@ -87,11 +89,11 @@ def _attend_pages(
     COLUMNS: tl.constexpr = SPEC.tile.columns
     SLAB: tl.constexpr = SPEC.tile.slab
     FP32: tl.constexpr = call.q.ptr.dtype.element_ty.is_fp32()
-    # The pipeline starts on up to three pages. Read one after another, their ids would cost it a wait each.
-    ahead = load_page_id(call, task, first, True)
-    second = load_page_id(call, task, first + 1, first + 1 < last)
-    third = load_page_id(call, task, first + 2, first + 2 < last)
+    lane = tl.arange(0, LANES)
+    ids = load_page_id(call, task, first + lane, first + lane < last)
     unit, high, low = normalize_queries(load_placed_queries(call, queries, RECORD))
+    # No unit is negative. Without this line, ptxas waits for the ids before it starts to load the queries.
+    ids = tl.where(tl.max(unit) < 0, -1, ids)
     high, low, q = cut(high, RECORD.width // SLAB), cut(low, RECORD.width // SLAB), ()
     for slab in tl.static_range((RECORD.head_dim + SLAB - 1) // SLAB):
         q += (stack_queries(unit, high[slab], low[slab]),)
@@ -104,10 +106,11 @@ def _attend_pages(
     acc_unit = tl.zeros((COLUMNS,), tl.float32)
     for done in tl.range(0, last - first, num_stages=SPEC.tile.stages):
         index = first + done
-        # The page id is read one iteration early. Read in place, it would use up a pipeline stage.
-        ptr, valid = record_ptr(call, ahead, queries.kv_head, SPEC)
-        known = tl.where(done == 0, second, tl.where(done == 1, third, -1))
-        ahead = load_page_id(call, task, index + 1, (done >= 2) & (index + 1 < last), known)
+        # Each lane holds a page's id, so that no copy waits for one to be loaded. After the last, all are loaded anew.
+        turn = (index - first) & (LANES - 1)
+        ptr, valid = record_ptr(call, pick(ids, turn), queries.kv_head, SPEC)
+        coming = index + 1 + (lane & turn)  # `turn` keeps the lanes' addresses from taking registers for the whole loop
+        ids = load_page_id(call, task, coming, (turn == LANES - 1) & (coming < last), tl.where(lane == turn, -1, ids))
 
         score = page_scores(ptr, Stacked(*q[0]), 0, FP32, RECORD)
         for key_slab in tl.static_range(1, len(q)):
@@ -181,10 +184,15 @@ def _attend_units(
 
 @triton.jit(do_not_specialize=["rows", "num_pages", "table_width", "table_stride", "task_tokens"])
 def decode(
-    q: Strided,
-    k: Strided,
-    v: Strided,
-    layer: Pointers,
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    strides: tl.tuple,
+    plan_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
+    recent_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    rings_ptr: tl.tensor,
     attention: Options,
     scratch_ptr: tl.tensor,
     rows: tl.tensor,
@@ -195,10 +203,12 @@ def decode(
     SPEC: tl.constexpr,
 ) -> None:
     """Grid: (KV heads, column tiles * spans of value channels, workers)."""
+    q, k, v = strided_inputs(q_ptr, k_ptr, v_ptr, strides)
+    layer = Pointers(plan_ptr, pages_ptr, recent_ptr, table_ptr, rings_ptr)
     call = Call(q, k, v, layer, rows, num_pages, table_width, table_stride)
     worker, partials = tl.program_id(2), Partials(scratch_ptr, tl.num_programs(2), task_tokens)
     wait_for_previous(SPEC)
-    let_next_start(SPEC)
+    let_next_start(SPEC.overlap.own)
     share, tasks = load_share(layer.plan_ptr, partials.workers), tl.load(layer.plan_ptr + TASKS)
     unit, end = worker * share, (worker + 1) * share
     index = find_task(layer.plan_ptr, unit, None, None)

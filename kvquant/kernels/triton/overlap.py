@@ -10,11 +10,11 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 @triton.jit
 def wait_for_previous(SPEC: tl.constexpr) -> None:
     """Nothing that the kernel ahead writes may be read before this, and nothing that it reads may be written."""
-    if SPEC.overlaps:
+    if SPEC.overlap.own:
         gdc_wait()
 
 
 @triton.jit
-def let_next_start(SPEC: tl.constexpr) -> None:
-    if SPEC.overlaps:
+def let_next_start(WANTED: tl.constexpr) -> None:
+    if WANTED:
         gdc_launch_dependents()

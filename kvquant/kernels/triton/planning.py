@@ -15,6 +15,7 @@ from kvquant.kernels.triton.tasks import WIDTH
 
 ROLLBACK = tl.constexpr(layout.ROLLBACK)
 UNIT_TOKENS = tl.constexpr(layout.UNIT_TOKENS)
+TASK_UNITS = tl.constexpr(layout.TASK_UNITS)
 TASK_TOKENS = tl.constexpr(layout.TASK_TOKENS)
 MOST_TASKS = tl.constexpr(layout.SHORT_STEP // layout.TASK_TOKENS)  # of one sequence
 TILE = tl.constexpr(1024)  # possible tasks that are looked at together

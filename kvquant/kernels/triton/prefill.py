@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from kvquant.kernels.calls import Options
-from kvquant.kernels.triton.arguments import PAGE, SHORT_STEP, Call, Outputs, Pointers, Strided
+from kvquant.kernels.triton.arguments import PAGE, SHORT_STEP, Call, Outputs, Pointers, strided_inputs
 from kvquant.kernels.triton.codec import (
     code_scale,
     load_key_codes,
@@ -124,26 +124,35 @@ def _attend_pages(
     return Softmax(state.peak, nan_unless(sound, state.total), rotate(state.acc))
 
 
-@triton.jit(do_not_specialize=["rows", "num_pages", "table_width", "table_stride"])
+@triton.jit(do_not_specialize=["rows", "num_pages", "table_width", "table_stride", "longest"])
 def prefill(
-    q: Strided,
-    k: Strided,
-    v: Strided,
-    layer: Pointers,
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    strides: tl.tuple,
+    plan_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
+    recent_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    rings_ptr: tl.tensor,
     attention: Options,
-    outputs: Outputs,
+    out_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
     rows: tl.tensor,
     num_pages: tl.tensor,
     table_width: tl.tensor,
     table_stride: tl.tensor,
+    longest: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
     """Grid: (query tiles, KV heads). The last tiles see the most tokens, so they go first."""
+    q, k, v = strided_inputs(q_ptr, k_ptr, v_ptr, strides)
+    layer, outputs = Pointers(plan_ptr, pages_ptr, recent_ptr, table_ptr, rings_ptr), Outputs(out_ptr, lse_ptr)
     call = Call(q, k, v, layer, rows, num_pages, table_width, table_stride)
     COLUMNS: tl.constexpr = SPEC.tile.columns
     program, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
     task, tile = find_tile(layer.plan_ptr, program, rows, SPEC.group, COLUMNS)
-    if (task.count > SHORT_STEP) & (tile * COLUMNS < task.count * SPEC.group):
+    if (task.count > SHORT_STEP) & (task.count <= longest) & (tile * COLUMNS < task.count * SPEC.group):
         queries = queries_of(task, head, tile * COLUMNS + tl.arange(0, COLUMNS), task.count, SPEC.group)
         TILE: tl.constexpr = SPEC.tile.tokens
         first = task.first_page

@@ -14,7 +14,8 @@ RING_ROWS = tl.constexpr(layout.RING_ROWS)
 
 @triton.jit
 def _row_ptr(call: Call, task: Task, head: tl.tensor, half: tl.tensor, row: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
-    ring = call.layer.recent_ptr + task.slot.to(tl.int64) * SPEC.ring_stride
+    slot = task.slot if call.layer.rings_ptr is None else tl.load(call.layer.rings_ptr + task.table_row)
+    ring = call.layer.recent_ptr + slot.to(tl.int64) * SPEC.ring_stride
     return ring + ((head * 2 + half) * RING_ROWS + row) * SPEC.record.head_dim
 
 

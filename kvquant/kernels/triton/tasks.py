@@ -11,8 +11,9 @@ from kvquant.format.layout import PLAN_WIDTH, Column, Header
 from kvquant.kernels.triton.arguments import Call, Partials, Pointers, Strided
 
 WIDTH = tl.constexpr(PLAN_WIDTH)
+LANES = tl.constexpr(32)  # of a warp
 ANY_ROWS = tl.constexpr(2**31 - 1)
-TASKS, TOKENS, UNITS, APPEND, REACH, CALLS, _ = (tl.constexpr(int(column)) for column in Header)
+TASKS, TOKENS, UNITS, APPEND, REACH, CALLS = (tl.constexpr(int(column)) for column in Header)
 SLOT, LENGTH, COUNT, OFFSET, ROW, FIRST_PAGE, PAGED, UNIT, TABLE_ROW = (tl.constexpr(int(column)) for column in Column)
 
 
@@ -41,29 +42,34 @@ def without_inputs(layer: Pointers, num_pages: tl.tensor, table_width: tl.tensor
 
 
 @triton.jit
-def _load_now(ptr: tl.tensor) -> tl.tensor:
-    """ptxas would move a plain load into the branch that first needs it, where it costs a wait of its own."""
-    return tl.load(ptr, volatile=True)
+def pick(numbers: tl.tensor, lane: tl.tensor) -> tl.tensor:
+    """One of a warp's LANES numbers, in one instruction."""
+    return tl.sum(tl.where(tl.arange(0, LANES) == lane, numbers, 0))
 
 
 @triton.jit
 def load_task(plan_ptr: tl.tensor, index: tl.tensor, rows: tl.tensor) -> Task:
-    """A sequence that q has too few `rows` for gets a count of 0, so nothing reads past the inputs."""
-    ptr = plan_ptr + (index + 1) * WIDTH
-    count, offset, row = _load_now(ptr + COUNT), _load_now(ptr + OFFSET), _load_now(ptr + ROW)
+    """A sequence that q has too few `rows` for gets a count of 0, so nothing reads past the inputs.
+
+    One load takes the task's row, the next row and the header. Loads of single fields would each cost a wait.
+    """
+    HEADER: tl.constexpr = 2 * WIDTH
+    lane = tl.arange(0, LANES)
+    fields = tl.load(plan_ptr + tl.where(lane < HEADER, (index + 1) * WIDTH + lane, lane - HEADER), lane < 3 * WIDTH)
+    count, offset, row = pick(fields, COUNT), pick(fields, OFFSET), pick(fields, ROW)
     return Task(
-        _load_now(ptr + SLOT),
-        _load_now(ptr + LENGTH),
+        pick(fields, SLOT),
+        pick(fields, LENGTH),
         tl.where(row - offset + count <= rows, count, 0),
         offset,
         row,
-        _load_now(ptr + FIRST_PAGE),
-        _load_now(ptr + PAGED),
-        _load_now(ptr + UNIT),
-        _load_now(ptr + WIDTH + UNIT),
-        _load_now(plan_ptr + APPEND),
-        _load_now(ptr + TABLE_ROW),
-        _load_now(plan_ptr + REACH),
+        pick(fields, FIRST_PAGE),
+        pick(fields, PAGED),
+        pick(fields, UNIT),
+        pick(fields, WIDTH + UNIT),
+        pick(fields, HEADER + APPEND),
+        pick(fields, TABLE_ROW),
+        pick(fields, HEADER + REACH),
     )
 
 
@@ -81,8 +87,8 @@ def find_task(plan_ptr: tl.tensor, target: tl.tensor, PER_ROW: tl.constexpr, TIL
     """
     low, high = 0, tl.load(plan_ptr + TASKS)
     while high - low > 1:
-        stride = tl.cdiv(high - low, 32)
-        index = low + tl.arange(0, 32) * stride
+        stride = tl.cdiv(high - low, LANES)
+        index = low + tl.arange(0, LANES) * stride
         ptr = plan_ptr + (index + 1) * WIDTH
         if TILE is None:
             start = tl.load(ptr + UNIT, mask=index < high, other=0)

@@ -5,7 +5,16 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kvquant.kernels.triton.arguments import PAGE, RING, SAMPLE_STRIDE, SAMPLES, SHORT_STEP, Call, Pointers, Strided
+from kvquant.kernels.triton.arguments import (
+    PAGE,
+    RING,
+    SAMPLE_STRIDE,
+    SAMPLES,
+    SHORT_STEP,
+    Call,
+    Pointers,
+    strided_inputs,
+)
 from kvquant.kernels.triton.codec import exact_ptr, load_order, to_places
 from kvquant.kernels.triton.encoder import write_keys, write_values
 from kvquant.kernels.triton.recent import keep_query, keep_tokens, load_exact, load_sampled
@@ -66,10 +75,15 @@ def _keep_recent(call: Call, task: Task, head: tl.tensor, group: tl.tensor, SPEC
 
 @triton.jit(do_not_specialize=["rows", "num_pages", "table_width", "table_stride", "group", "counts"])
 def write(
-    q: Strided,
-    k: Strided,
-    v: Strided,
-    layer: Pointers,
+    q_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    v_ptr: tl.tensor,
+    strides: tl.tuple,
+    plan_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
+    recent_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    rings_ptr: tl.tensor,
     rows: tl.tensor,
     num_pages: tl.tensor,
     table_width: tl.tensor,
@@ -79,6 +93,8 @@ def write(
     SPEC: tl.constexpr,
 ) -> None:
     """Grid: (rows / PAGE + tasks, KV heads). A `group` of 0 says that q is not to be read."""
+    q, k, v = strided_inputs(q_ptr, k_ptr, v_ptr, strides)
+    layer = Pointers(plan_ptr, pages_ptr, recent_ptr, table_ptr, rings_ptr)
     call, head = Call(q, k, v, layer, rows, num_pages, table_width, table_stride), tl.program_id(1)
     if counts != 0:
         count_call(layer.plan_ptr, rows)
@@ -113,6 +129,7 @@ def _fills_page(plan_ptr: tl.tensor, index: tl.tensor, tasks: tl.tensor) -> tl.t
 def write_pages(
     pages: tl.tuple,
     recent: tl.tuple,
+    rings: tl.tuple,
     plan_ptr: tl.tensor,
     table_ptr: tl.tensor,
     num_pages: tl.tensor,
@@ -121,7 +138,10 @@ def write_pages(
     SPEC: tl.constexpr,
 ) -> None:
     """Grid: (KV heads, layers, any number). The programs along the last axis take the filled pages in turns."""
-    layer = Pointers(plan_ptr, _select(pages, tl.program_id(1)), _select(recent, tl.program_id(1)), table_ptr)
+    own = tl.program_id(1)
+    layer = Pointers(
+        plan_ptr, _select(pages, own), _select(recent, own), table_ptr, None if rings is None else _select(rings, own)
+    )
     call = without_inputs(layer, num_pages, table_width, table_stride)
     tasks, passed = tl.load(plan_ptr + TASKS) * tl.load(plan_ptr + APPEND), 0
     for start in range(0, tasks, SCANNED):
