@@ -8,6 +8,9 @@ from hypothesis import HealthCheck, settings
 from kvquant.format.layout import FORMATS
 from kvquant.kernels import backends
 
+MOCK_CUDA = os.environ.get("KVQUANT_MOCK_CUDA") == "1"
+if MOCK_CUDA:
+    importlib.import_module("mock_cuda").install()
 if not torch.cuda.is_available() and "KVQUANT_SIMULATED_ARCH" not in os.environ:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
     importlib.import_module("quick_interpreter").install()
@@ -28,8 +31,10 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("slow: pass --slow")
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and (MOCK_CUDA or not torch.cuda.is_available()):
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device, or KVQUANT_MOCK_CUDA=1")
     torch.manual_seed(0)
 
 
