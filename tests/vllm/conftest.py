@@ -40,9 +40,9 @@ def vllm_env(tmp_path_factory):
 
 @pytest.fixture
 def engine(vllm_env, tmp_path):
-    def run(model, rounds=(None,), new_tokens=10, triton=False, **arguments):
+    def run(model, rounds=(None,), new_tokens=10, triton=False, graphs=False, **arguments):
         job = {"model": model, "arguments": arguments, "rounds": rounds, "new_tokens": new_tokens, "triton": triton}
-        command = [sys.executable, RIG / "engine.py", json.dumps(job | {"folder": str(tmp_path)})]
+        command = [sys.executable, RIG / "engine.py", json.dumps(job | {"graphs": graphs, "folder": str(tmp_path)})]
         result = subprocess.run(command, env=vllm_env, cwd=tmp_path, capture_output=True, text=True, timeout=900)
         assert "FOUND " in result.stdout, result.stdout[-6000:] + result.stderr[-6000:]
         return json.loads(result.stdout.split("FOUND ")[1].splitlines()[0]) | {"log": result.stdout + result.stderr}

@@ -22,6 +22,7 @@ def test_prefix_hits_chunks_and_preemption_need_each_safeguard(engine):
     rounds = None, "zeroing", "floors", "deferral"
     found = engine("plain", rounds, block_size=64, num_gpu_blocks_override=13)
     assert found["async"]
+    assert found["intact"]["ranks"][0]["rings that lie apart under one plan"] > 0
     assert found["intact"]["cached"][1:5] == [128] * 4
     assert found["intact"]["counters"]["num_preemptions"] > 0
     assert_right(found["intact"])
@@ -47,6 +48,15 @@ def test_eagle(engine):
         "plain", new_tokens=6, speculative_config={"method": "eagle", "model": "eagle", "num_speculative_tokens": 3}
     )
     assert found["intact"]["counters"]["spec_decode_num_drafts"] > 0
+    assert_right(found["intact"])
+
+
+@pytest.mark.parametrize("drafts", [None, {"method": "eagle", "model": "eagle", "num_speculative_tokens": 3}])
+def test_vllms_own_capture_loop_and_dispatch(engine, drafts):
+    found = engine(
+        "plain", new_tokens=7, graphs=True, block_size=64, **{"speculative_config": drafts} if drafts else {}
+    )
+    assert found["intact"]["ranks"][0]["replays"] > 3
     assert_right(found["intact"])
 
 

@@ -75,7 +75,19 @@ def test_the_benchmark_runs_and_leaves_out_what_does_not_start(vllm_env, tmp_pat
         "--engine",
         engine,
     ]
-    command += ["--context", "100", "--new-tokens", "3", "--requests", "2", "--cache-gib", "0.0625", "--out", tmp_path]
+    command += [
+        "--chat",
+        "--context",
+        "100",
+        "--new-tokens",
+        "3",
+        "--requests",
+        "2",
+        "--cache-gib",
+        "0.0625",
+        "--out",
+        tmp_path,
+    ]
     result = subprocess.run(command, env=vllm_env, cwd=tmp_path, capture_output=True, text=True, timeout=900)
     assert "nvfp4 is left out" in result.stdout, result.stdout[-6000:] + result.stderr[-6000:]
     (row,) = csv.DictReader((tmp_path / "cpu-serving.csv").read_text().splitlines())

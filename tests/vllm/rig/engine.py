@@ -16,6 +16,7 @@ DEFAULTS = {
     "kv_cache_memory_bytes": 1 << 25,
     "max_model_len": 384,
     "max_num_seqs": 4,
+    "max_logprobs": 0,
     "max_num_batched_tokens": 150,
     "skip_tokenizer_init": True,
     "disable_log_stats": False,
@@ -70,7 +71,7 @@ def one_round(llm, seed, new_tokens):
     }
 
 
-def main(folder, model, arguments, rounds=(None,), new_tokens=10, triton=False):
+def main(folder, model, arguments, rounds=(None,), new_tokens=10, triton=False, graphs=False):
     path = models.save(model, Path(folder))
     if model == "options":
         models.give_each_layer_an_option()
@@ -83,9 +84,15 @@ def main(folder, model, arguments, rounds=(None,), new_tokens=10, triton=False):
         import mirror
 
         mirror.Mirror().use_triton()
+    if graphs:
+        import capture
+
+        capture.install()
     llm = LLM(path, **DEFAULTS | arguments)
     config = llm.llm_engine.vllm_config
     found = {"async": config.scheduler_config.async_scheduling, "capacity": config.cache_config.kv_cache_size_tokens}
+    if graphs:
+        capture.run_dummy_batches(llm)
     llm.collective_rpc("findings")
     for seed, safeguard in enumerate(rounds):
         with without(safeguard, llm):

@@ -102,6 +102,8 @@ def forward(self, layer, q, k, v, kv_cache, step, output, **kwargs):
         "lender": self.owner is not self or None,
     }
     seen.update(name for name, value in options.items() if value is not None)
+    crew = step.builder.crews[layer.layer_name]
+    seen["rings that lie apart under one plan"] += crew.layers[self.owner].rings is not None
     seen["pages in a block"] = kv_cache.shape[2] // 64
     return output
 
