@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,6 +12,19 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 sys.path.insert(0, str(ROOT))
+
+
+def card() -> str:
+    import torch
+
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "interpreter"
+
+
+def gpu_processes() -> int:
+    """How many may compile at once, if each takes 5 GiB of the card."""
+    import torch
+
+    return max(1, min(14, os.cpu_count() or 1, torch.cuda.get_device_properties(0).total_memory // (5 << 30)))
 
 
 def first_line(error: BaseException) -> str:

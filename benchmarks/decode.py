@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import argparse
 import multiprocessing
-import os
 import re
 import time
+from collections import Counter
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+import chat
 import checkout
 import grid
 import report
@@ -94,24 +95,42 @@ def time_ceilings(prompt: int) -> dict[str, dict[str, float]]:
     return results
 
 
-def _compile(index: int, setting: int, heads: tuple[int, int, int], tokens: int) -> None:
+def time_chat(tiny: bool) -> dict[str, dict[str, float]]:
+    """A layer's share of a step of many short prompts, which includes the host's time."""
+    lengths = chat.prompt_lengths(*((5, 30) if tiny else (chat.PROMPTS, chat.LONGEST)))
+    problem = Problem(tuple(lengths), *(grid.TINY[0].heads if tiny else grid.MAIN), parse_device(None))
+    ours, dense, error = chat.steps(problem, "int4", 1 if tiny else chat.LAYERS)
+    if not error <= grid.PEER_LIMITS["bf16"]:
+        raise RuntimeError(f"its error is {error:.3f}")
+    return {"chat int4": _measure(ours), "chat padded sdpa": _measure(dense)}
+
+
+def _compile(index: int, setting: int, case: grid.Case, cold: bool) -> None:
     """A failure shows again, and is reported, when the candidate is timed."""
-    for batch in 1, 32:
-        problem = Problem((tokens + grid.K - 1,) * batch, *heads, parse_device(None), tokens, cold=False)
-        with suppress(Exception):
-            workload, _ = CANDIDATES[index].settings[setting](problem)
-            workload.before()
+    with suppress(Exception):
+        workload, _ = CANDIDATES[index].settings[setting](
+            Problem(case.lengths, *case.heads, parse_device(None), case.tokens, cold)
+        )
+        workload.before()
+        workload.run()
+    workload = None
+    torch.cuda.empty_cache()
 
 
-def compile_ahead(chosen: list[int], cases: list[grid.Case]) -> None:
-    """Kernels take longer to compile than to time, FlashInfer's up to a minute, so many processes share that."""
-    shapes = dict.fromkeys((case.heads, case.tokens) for case in cases)
-    compiled = [i for i in reversed(chosen) if not CANDIDATES[i].kernel.startswith(("sdpa", "flash-attention"))]
+def compile_ahead(chosen: list[int], cases: list[grid.Case], seconds: float) -> None:
+    """Kernels take longer to compile than to time, FlashInfer's up to a minute, so many processes share that.
+
+    kvquant's page writer compiles for each number of layers, so it gets all the copies that it is timed on.
+    """
+    compiled = [i for i in chosen if not CANDIDATES[i].kernel.startswith(("sdpa", "flash-attention"))]
     jobs = [
-        (i, setting, *shape) for i in compiled for setting in range(len(CANDIDATES[i].settings)) for shape in shapes
+        (i, setting, case, CANDIDATES[i] in OURS)
+        for case in cases
+        for i in compiled
+        for setting in range(len(CANDIDATES[i].settings))
     ]
-    with multiprocessing.get_context("spawn").Pool(min(12, os.cpu_count() or 1)) as pool:
-        pool.starmap_async(_compile, jobs, 1).wait(TIMEOUT)
+    with multiprocessing.get_context("spawn").Pool(checkout.gpu_processes()) as pool:
+        pool.starmap_async(_compile, jobs, 1).wait(seconds)
 
 
 class Worker:
@@ -132,12 +151,12 @@ class Worker:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--quick", action="store_true", help="six shapes, stopping after --seconds")
+    parser.add_argument("--quick", action="store_true", help="eight shapes, stopping after --seconds")
     parser.add_argument("--tiny", action="store_true")
     parser.add_argument("--only", default="", help="a regular expression for kernel:format, such as kvquant:int4")
     parser.add_argument("--groups", default="", help="a regular expression for the groups of shapes in grid.py")
     parser.add_argument("--compile-only", action="store_true", help="compile the kernels for a later run")
-    parser.add_argument("--seconds", type=float, help="start no timing after this long (quick: 240)")
+    parser.add_argument("--seconds", type=float, help="start no timing after this long, compiles included (quick: 300)")
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()
     if not (torch.cuda.is_available() or args.tiny):
@@ -145,16 +164,23 @@ def main() -> None:
     out = args.out or (checkout.ROOT / "out" if args.tiny else checkout.RESULTS)
     cases = grid.TINY if args.tiny else grid.QUICK if args.quick else grid.FULL
     cases = [case for case in cases if re.search(args.groups, case.group)]
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "interpreter"
+    device = checkout.card()
     chosen = [i for i, x in enumerate(CANDIDATES) if re.search(args.only, f"{x.kernel}:{x.format}")]
 
+    seconds = args.seconds or (300 if args.quick else float("inf"))
+    deadline = time.monotonic() + seconds
     if not args.tiny:
-        compile_ahead(chosen, cases)
+        compile_ahead(chosen, cases, min(TIMEOUT, seconds / 2))
     if args.compile_only:
         return
-    worker, deadline = Worker(), time.monotonic() + (args.seconds or (240 if args.quick else float("inf")))
-    ceilings = worker.call(time_ceilings, 128 if args.tiny else 32 * grid.K)
-    rows, failures = [], []
+    worker, rows, failures, fixed, faults = Worker(), [], [], {}, []
+    for function, argument in (time_ceilings, 128 if args.tiny else 32 * grid.K), (time_chat, args.tiny):
+        try:
+            fixed |= worker.call(function, argument)
+        except Exception as error:
+            faults.append(f"{function.__name__} failed. {checkout.first_line(error)}")
+    print(*(f"{name}: {result['microseconds']} us" for name, result in fixed.items()), sep="\n", flush=True)
+    read = fixed.get("read", {}).get("gb_per_second")
     for case in cases:
         for index in list(chosen):
             row = report.describe(device, CANDIDATES[index], case)
@@ -162,17 +188,18 @@ def main() -> None:
                 if time.monotonic() > deadline:
                     raise NotImplementedError("the run was out of time")
                 row |= worker.call(time_candidate, index, case)
-                rows.append(row | {"share_of_read": round(row["gb_per_second"] / ceilings["read"]["gb_per_second"], 3)})
+                rows.append(row | {"share_of_read": read and round(row["gb_per_second"] / read, 3)})
             except (RuntimeError, ImportError, multiprocessing.TimeoutError) as error:
                 failures.append(row | {"reason": str(error) or "timed out"})
                 if isinstance(error, ImportError):
                     chosen.remove(index)
             print(*list(row.values())[1:8], row.get("microseconds") or failures[-1]["reason"], flush=True)
-        report.write(out, device, rows, failures, ceilings)
+        report.write(out, device, rows, failures, fixed)
     worker.pool.terminate()
     report.summarize(out, device)
-    if wrong := [row for row in failures if row["kernel"] == "kvquant" and "out of time" not in row["reason"]]:
-        raise SystemExit(f"kvquant failed on {len(wrong)} shapes")
+    lacking = Counter(row["reason"] for row in failures if row["kernel"] == "kvquant")
+    faults += [f"kvquant lacks {count} timings: {reason}" for reason, count in lacking.items()]
+    raise SystemExit("\n".join(faults) or None)
 
 
 if __name__ == "__main__":

@@ -43,6 +43,8 @@ QUICK = [
     even("batch 1", 1, 4 * K),
     SKEWED,
     UNSKEWED,
+    even("drafts", 8, 32 * K, tokens=4),
+    even("chunk", 1, 32 * K, tokens=2 * K),
 ]
 # No launch setting was chosen on the "held out" shapes.
 FULL = [
@@ -60,8 +62,6 @@ FULL = [
     even("held out", 100, 3000, (16, 2, 64)),
     even("held out", 12, 20_000, (16, 8, 256)),
     Case("ragged", tuple(int(_rng.lognormvariate(8, 1)) + 64 for _ in range(96))),
-    even("drafts", 8, 32 * K, tokens=4),
-    even("chunk", 1, 32 * K, tokens=2 * K),
 ]
 _SMALL = 4, 1, 64
 TINY = [

@@ -1,6 +1,7 @@
 """Throughput and time per token inside vLLM: kvquant beside vLLM's own bf16, FP8 and 4-bit caches, at equal memory.
 
     python benchmarks/serving.py Qwen/Qwen3-8B [--context 16384] [--cache-gib 40]
+    python benchmarks/serving.py Qwen/Qwen3-8B --chat --cache-gib 0     # short prompts, on vLLM's default pool
 
 Each cache gets an engine in a process of its own. Every request has a random prompt of its own, so nothing is shared.
 """
@@ -18,6 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import chat
 import checkout
 from report import card_name
 
@@ -30,6 +32,8 @@ CACHES: dict[str, dict[str, str]] = {
     "kvquant int8": {"attention_backend": "KVQUANT_INT8"},
     "kvquant int4": {"attention_backend": "KVQUANT_INT4"},
 }
+LONG = {"context": 16_384, "new_tokens": 2048, "requests": 64}
+CHAT = {"context": chat.LONGEST, "new_tokens": 64, "requests": 2000}
 TARGET = 2.0  # kvquant int4's tokens per second over fp8's, at 16k
 
 
@@ -40,13 +44,15 @@ def measure(args: argparse.Namespace, cache: dict[str, str]) -> dict[str, Any]:
 
     from kvquant.measure.timing import device_name
 
-    options = {"kv_cache_memory_bytes": int(args.cache_gib * 2**30), "max_model_len": args.context + args.new_tokens}
+    pool = int(args.cache_gib * 2**30) or None
+    options = {"kv_cache_memory_bytes": pool, "max_model_len": args.context + args.new_tokens}
     llm = LLM(args.model, disable_log_stats=False, **options | cache | json.loads(args.engine))
     config, rng = llm.llm_engine.vllm_config, random.Random(0)
 
     def run(requests: int, new_tokens: int) -> list[Any]:
         vocabulary = range(config.model_config.get_vocab_size())
-        prompts = [{"prompt_token_ids": rng.choices(vocabulary, k=args.context)} for _ in range(requests)]
+        lengths = chat.prompt_lengths(requests, args.context) if args.chat else [args.context] * requests
+        prompts = [{"prompt_token_ids": rng.choices(vocabulary, k=length)} for length in lengths]
         params = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
         return list(llm.generate(prompts, params, use_tqdm=False))
 
@@ -71,16 +77,18 @@ def measure(args: argparse.Namespace, cache: dict[str, str]) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    for name, default in ("context", 16_384), ("new-tokens", 2048), ("requests", 64):
-        parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--cache-gib", type=float, default=40)
+    for name in LONG:
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int)
+    parser.add_argument("--chat", action="store_true", help="many prompts, of all lengths from 20 up to --context")
+    parser.add_argument("--cache-gib", type=float, default=40, help="0 leaves the size to vLLM")
     parser.add_argument("--only", default="", help="a regular expression for the caches to run")
     parser.add_argument("--engine", default="{}", help="more arguments for vLLM's LLM, as JSON")
     parser.add_argument("--out", type=Path, default=checkout.RESULTS)
+    parser.set_defaults(**CHAT if parser.parse_args().chat else LONG)
     args = parser.parse_args()
 
     rows = []
-    about = {name: getattr(args, name) for name in ("model", "context", "new_tokens", "requests", "cache_gib")}
+    about = {name: getattr(args, name) for name in ("model", "chat", "context", "new_tokens", "requests", "cache_gib")}
     for name in filter(re.compile(args.only).search, CACHES):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             try:

@@ -37,8 +37,64 @@ def test_decode_reports_missing_peers_and_carries_on(tmp_path):
     assert {(row["even"], row["tokens"]) for row in timings} == {("True", "1")}
     assert {row["group"] for row in other} == {"skewed", "drafts", "chunk"}
     assert {"flash-attention-3", "sdpa-cudnn"} <= {row["kernel"] for row in failures}
-    assert {row["verdict"] for row in targets} == {"not measured"}
+    assert {row["verdict"] for row in targets} == {"not run"}
     assert (tmp_path / "interpreter-decode.png").exists()
+
+
+VERDICTS = """
+import sys
+sys.path.insert(0, "benchmarks")
+import grid, report
+from pathlib import Path
+from peers import PEERS, Candidate
+
+def verdicts(peers):
+    ours = report.describe("H100", Candidate("kvquant", "int4", "dynamic", []), grid.QUICK[0]) | {"microseconds": 100}
+    theirs = [report.describe("H100", x, grid.QUICK[0]) | {"microseconds": time} for x, time in peers]
+    report.write(Path(sys.argv[1]), "H100", [ours, *theirs], [], {})
+    first, second, *_ = report.targets(Path(sys.argv[1]), "H100")
+    print(first["peer"], first["verdict"], "/", second["verdict"])
+
+dense = [x for x in PEERS if x.format == "bf16"]
+verdicts([(dense[0], 400)])
+verdicts([(x, 350 + i) for i, x in enumerate(dense[1:])])
+verdicts([(dense[2], 290)])
+"""
+
+STAGES = """
+import sys
+sys.path.insert(0, "benchmarks")
+import gpu
+from pathlib import Path
+
+codes = {"tests": "print('FAILED tests/a.py::test_b'); exit(1)", "timing": "import time; time.sleep(60)"}
+stages = [gpu.Stage(name, 3, [sys.executable, "-c", code]) for name, code in codes.items()]
+stages.append(gpu.Stage("memcheck", 3, ["a program that is not installed"]))
+print(gpu.describe("H100", [gpu.run(stage, Path(sys.argv[1])) for stage in stages], Path(sys.argv[1])))
+"""
+
+
+def test_a_verdict_names_its_peer_and_is_partial_until_all_have_run(tmp_path):
+    assert run_python("-c", VERDICTS, tmp_path).splitlines() == [
+        "sdpa-flash met, partial / not run",
+        "sdpa-cudnn met / not run",
+        "flash-attention-3 missed / not run",
+    ]
+
+
+def test_the_gpu_report_survives_stages_that_fail_or_hang(tmp_path):
+    text = run_python("-c", STAGES, tmp_path)
+    for part in "tests: FAILED", "FAILED tests/a.py::test_b", "timing: out of time", "memcheck: FAILED", "| not run |":
+        assert part in text
+    assert "| met" not in text
+
+
+@pytest.mark.slow
+def test_one_command_tests_times_and_tunes(tmp_path):
+    run_python("benchmarks/gpu.py", "--tiny", "--out", tmp_path, interpret=True)
+    text = (tmp_path / "report.md").read_text(encoding="utf-8")
+    for part in "triton 3.", "tests: passed", "timing: passed", "| sdpa-flash |", "chat int4", "| overlap | own 0":
+        assert part in text
 
 
 def test_the_cpu_is_timed_beside_sdpa(tmp_path):
