@@ -23,13 +23,22 @@ def smaller(spec):
     return 32768 * 8 * 128 * 2 * 2 / (cache.layers[0].storage.pages.nbytes + cache.layers[0].storage.recent.nbytes)
 
 
-def decode(batch, context, tokens=1):
-    shape = {"batch": batch, "context": context, "tokens": tokens, "q_heads": 32, "kv_heads": 8, "head_dim": 128}
-    return [result("cpu-decode", "speed_against_sdpa", **shape, kernel="kvquant", format=spec) for spec in FORMATS]
+def decode(products, batch, context, tokens=1, kv_heads=8):
+    shape = {"batch": batch, "context": context, "tokens": tokens, "q_heads": 32, "kv_heads": kv_heads, "head_dim": 128}
+    where = shape | {"products": products, "kernel": "kvquant"}
+    return [result("cpu-decode", "speed_against_fastest_peer", **where, format=spec) for spec in FORMATS]
 
 
 def generate(file, batch, cache="kvquant int4"):
-    return [result(f"cpu-generate-{file}", "speed_against_dynamic", batch=batch, cache=cache)]
+    return [
+        result(
+            f"cpu-generate-{file}",
+            "speed_against_dynamic",
+            hardware="AMD EPYC (AVX2), 2 threads",
+            batch=batch,
+            cache=cache,
+        )
+    ]
 
 
 def errors(spec):
@@ -46,9 +55,11 @@ def test_every_figure_of_the_table_is_a_measured_one():
     measured = [
         [smaller(spec) for spec in FORMATS],
         [],
-        decode(1, 32768),
-        decode(32, 512),
-        decode(1, 8192, 512),
+        decode("AVX2", 1, 32768),
+        decode("AVX-512 VNNI", 1, 32768),
+        decode("AVX2", 32, 512),
+        decode("AVX-512 VNNI", 2, 4096, kv_heads=32),
+        decode("AVX2", 1, 8192, 512),
         generate("short", 1),
         generate("compiled", 1, "kvquant int4, bounded"),
         generate("long", 8),
