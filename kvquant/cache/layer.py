@@ -138,7 +138,8 @@ class Layer:
         if look is not None and (options := self._passed.get(look)) and (rows := q.shape[0]) >= plan.tokens:
             assert k is not None
             assert v is not None
-            out = operations.decode(self._backend, Inputs(q, k, v), tensors, plan.schedule, options, scratch.tensor)
+            partials = self._scratch_for(q)
+            out = operations.decode(self._backend, Inputs(q, k, v), tensors, plan.schedule, options, partials)
             self._pass_on(k, v)
             step.report(turn, rows)
             return out

@@ -117,3 +117,13 @@ def test_the_saving_is_quantizations_alone_as_in_the_estimate():
     assert report.window_saving == 6 * 32 / (32 + 5)
     assert f"used: {report.saving:.2f}x smaller" in str(report)
     assert "the windows save 5.19x" in str(report)
+
+
+def test_decoding_gets_its_scratch_back_after_growing():
+    cache = PagedQuantCache(1, 1, 32, max_tokens=64)
+    seq, inputs = cache.add_sequence(), qkv(cache, 1)
+    step(cache, {seq: 1}, *inputs)
+    cache.grow(max_tokens=128)
+    before = cache.memory().scratch_bytes
+    step(cache, {seq: 1}, *inputs)
+    assert cache.memory().scratch_bytes > before
