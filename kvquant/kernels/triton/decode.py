@@ -110,7 +110,8 @@ def _attend_pages(
         turn = (index - first) & (LANES - 1)
         ptr, valid = record_ptr(call, pick(ids, turn), queries.kv_head, SPEC)
         coming = index + 1 + (lane & turn)  # `turn` keeps the lanes' addresses from taking registers for the whole loop
-        ids = load_page_id(call, task, coming, (turn == LANES - 1) & (coming < last), tl.where(lane == turn, -1, ids))
+        wanted = tl.where(turn == LANES - 1, coming < last, False)
+        ids = load_page_id(call, task, coming, wanted, tl.where(lane == turn, -1, ids))
 
         score = page_scores(ptr, Stacked(*q[0]), 0, FP32, RECORD)
         for key_slab in tl.static_range(1, len(q)):
