@@ -17,7 +17,7 @@ from kvquant.kernels.triton import compiled, devices, interpreter, planning, tun
 from kvquant.kernels.triton import merge as merging
 from kvquant.kernels.triton import widen as widening
 from kvquant.kernels.triton import write as writing
-from kvquant.kernels.triton.arguments import INTERPRETED, Geometry, Pointers, Spec, spec_for
+from kvquant.kernels.triton.arguments import INTERPRETED, Geometry, Spec, spec_for
 from kvquant.kernels.triton.decode import decode
 from kvquant.kernels.triton.prefill import prefill
 
@@ -188,10 +188,10 @@ def write_pages(storages: Sequence[Storage], schedule: Schedule) -> None:
 
 def widen(storage: Storage, plan: Tensor, task: int, first: int, out: Tensor) -> None:
     _, kv_heads, tokens, head_dim = out.shape
-    layer = Pointers(plan, *storage[:3], storage.rings)
-    args = layer, out, task, first, *_bounds(storage), out.stride(1) // head_dim
+    pages, recent, table, _, rings = storage
+    args = plan, pages, recent, table, rings, out, task, first, *_bounds(storage), out.stride(1) // head_dim
     with _on(out.device):
-        known = compiled.known_for((out.device, out.dtype, storage.table.data_ptr() % 16, storage.rings is None))
+        known = compiled.known_for((out.device, out.dtype, table.data_ptr() % 16, rings is None))
         kernel = compiled.find(widening.widen, known, spec_for(_geometry(storage)), args, widening.WARPS.value)
         compiled.run(kernel, (tokens // PAGE, kv_heads, 1), args)
 

@@ -52,7 +52,11 @@ def _store_exact(ptr: tl.tensor, x: tl.tensor, valid: tl.tensor, real: tl.tensor
 
 @triton.jit(do_not_specialize=["number", "first", "num_pages", "table_width", "table_stride", "out_tokens"])
 def widen(
-    layer: Pointers,
+    plan_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
+    recent_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    rings_ptr: tl.tensor,
     out_ptr: tl.tensor,
     number: tl.tensor,
     first: tl.tensor,
@@ -65,6 +69,7 @@ def widen(
     """Grid: (pages, KV heads). The output is [2, KV heads, out_tokens, head_dim], and NaN for a missing page."""
     RECORD: tl.constexpr = SPEC.record
     DTYPE: tl.constexpr = out_ptr.dtype.element_ty
+    layer = Pointers(plan_ptr, pages_ptr, recent_ptr, table_ptr, rings_ptr)
     call = without_inputs(layer, num_pages, table_width, table_stride)
     task = load_task(layer.plan_ptr, tl.minimum(number, tl.load(layer.plan_ptr + TASKS)), ANY_ROWS)
     index, head = first + tl.program_id(0), tl.program_id(1)
