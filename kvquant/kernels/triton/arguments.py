@@ -89,7 +89,7 @@ class Call(NamedTuple):
     """A step's inputs and the layer that it reads and writes.
 
     Each kernel builds this from flat arguments. Triton 3.6 loses constants in nested tuples that come from the host,
-    and a named tuple costs the host as much as several checks.
+    and cannot return a tuple that holds None.
     """
 
     q: Strided

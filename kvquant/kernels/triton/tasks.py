@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from kvquant.format.layout import PLAN_WIDTH, Column, Header
-from kvquant.kernels.triton.arguments import Call, Partials, Pointers, Strided
+from kvquant.kernels.triton.arguments import Call, Partials, Strided
 
 WIDTH = tl.constexpr(PLAN_WIDTH)
 LANES = tl.constexpr(32)  # of a warp
@@ -32,13 +32,6 @@ class Task(NamedTuple):
     append: Any
     table_row: Any
     reach: Any
-
-
-@triton.jit
-def without_inputs(layer: Pointers, num_pages: tl.tensor, table_width: tl.tensor, table_stride: tl.tensor) -> Call:
-    """For a kernel that reads only what is cached."""
-    unread = Strided(layer.recent_ptr, 0, 0, 1)
-    return Call(unread, unread, unread, layer, 0, num_pages, table_width, table_stride)
 
 
 @triton.jit

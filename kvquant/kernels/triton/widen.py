@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from kvquant.kernels.triton.arguments import PAGE, Pointers
+from kvquant.kernels.triton.arguments import PAGE, Call, Pointers, Strided
 from kvquant.kernels.triton.codec import (
     code_scale,
     exact_ptr,
@@ -19,7 +19,7 @@ from kvquant.kernels.triton.codec import (
 )
 from kvquant.kernels.triton.numerics import FP32_MAX, all_within, nan_unless, narrow
 from kvquant.kernels.triton.recent import load_exact
-from kvquant.kernels.triton.tasks import ANY_ROWS, TASKS, load_page_id, load_task, record_ptr, without_inputs
+from kvquant.kernels.triton.tasks import ANY_ROWS, TASKS, load_page_id, load_task, record_ptr
 
 WARPS = tl.constexpr(4)
 
@@ -70,7 +70,8 @@ def widen(
     RECORD: tl.constexpr = SPEC.record
     DTYPE: tl.constexpr = out_ptr.dtype.element_ty
     layer = Pointers(plan_ptr, pages_ptr, recent_ptr, table_ptr, rings_ptr)
-    call = without_inputs(layer, num_pages, table_width, table_stride)
+    unread = Strided(layer.recent_ptr, 0, 0, 1)
+    call = Call(unread, unread, unread, layer, 0, num_pages, table_width, table_stride)
     task = load_task(layer.plan_ptr, tl.minimum(number, tl.load(layer.plan_ptr + TASKS)), ANY_ROWS)
     index, head = first + tl.program_id(0), tl.program_id(1)
     token, channel = tl.arange(0, PAGE)[:, None], tl.arange(0, RECORD.width)[None, :]

@@ -13,6 +13,7 @@ from kvquant.kernels.triton.arguments import (
     SHORT_STEP,
     Call,
     Pointers,
+    Strided,
     strided_inputs,
 )
 from kvquant.kernels.triton.codec import exact_ptr, load_order, to_places
@@ -32,7 +33,6 @@ from kvquant.kernels.triton.tasks import (
     load_page_id,
     load_task,
     record_ptr,
-    without_inputs,
 )
 
 RING_TILE = tl.constexpr(32)
@@ -142,7 +142,8 @@ def write_pages(
     layer = Pointers(
         plan_ptr, _select(pages, own), _select(recent, own), table_ptr, None if rings is None else _select(rings, own)
     )
-    call = without_inputs(layer, num_pages, table_width, table_stride)
+    unread = Strided(layer.recent_ptr, 0, 0, 1)
+    call = Call(unread, unread, unread, layer, 0, num_pages, table_width, table_stride)
     tasks, passed = tl.load(plan_ptr + TASKS) * tl.load(plan_ptr + APPEND), 0
     for start in range(0, tasks, SCANNED):
         index = start + tl.arange(0, SCANNED)
