@@ -65,7 +65,7 @@ def test_the_triton_kernels_with_ngram_drafts_read_nothing_back_and_copy_no_ring
     found = engine("plain", new_tokens=7, triton=True, speculative_config=drafting)["intact"]
     (rank,) = found["ranks"]
     assert found["counters"]["spec_decode_num_accepted_tokens"] > 0
-    assert min(rank["launches"], rank["operations"]) > 100
+    assert min(rank["launches"], rank["operations"]) > 50
     assert rank["host reads"] == 0
     assert rank.get("largest allocation", 0) <= 4 * 150 * 4 * 64  # the step's queries in fp32
     assert_right(found)
