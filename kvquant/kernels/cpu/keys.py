@@ -110,7 +110,7 @@ def _multiply_keys(call: Call, work: Work, columns: Columns, page: int, keys: Co
 @inline
 def attend_keys(call: Call, work: Work, columns: Columns, page: int, record: Address, fetch: Fetch) -> Fetch:
     """A row whose weights turn out to matter too much for its digits gets one more, and is weighed again."""
-    keys = codes_at(record, call.key_bits, call.key_floating, call.head_dim, True, work.tile)
+    keys = codes_at(record, call.key_bits, call.key_floating, call.head_dim, True, work)
     fetch = _multiply_keys(call, work, columns, page, keys, fetch)
     for index in range(columns.size):
         score(call, row_of(work, index), column_of(columns.first, index), page * PAGE, PAGE, False)

@@ -16,7 +16,7 @@ from numba import float32, int32
 
 from kvquant.format.layout import FORMATS, PAGE, Record
 from kvquant.kernels.cpu.arguments import Call, Span
-from kvquant.kernels.cpu.dots import add_byte_products, byte_sums
+from kvquant.kernels.cpu.dots import FORM, add_byte_products, byte_sums
 from kvquant.kernels.cpu.internals import inline
 from kvquant.kernels.cpu.lanes import LANES, Vector, convert, fma, full, load, magnitude, store, sums_of
 from kvquant.kernels.cpu.tiles import BYTES, Codes
@@ -25,6 +25,7 @@ from kvquant.kernels.cpu.work import Column, Row, Work
 # Pages. A segment's first few mostly need a second digit, and starting and merging it costs as much as one or two.
 LEAST_SEGMENT, _MOST_SEGMENT = 32, 128
 _PIECES = 32  # segments grow only once a sequence's KV heads have as many, for that many threads
+_NARROW_HEAD, _WIDE_SUMS = 64, not FORM.in_halves
 INT4_TOLERANCE = 0.016  # an eighth of the format's error on Gaussian inputs
 
 # Standard deviations, as parts of the tolerance
@@ -140,6 +141,12 @@ def segment_of(call: Call, task: Span) -> int:
     """The pages in each of the task's segments."""
     pages = task.paged - task.first_page
     return min(max((pages * call.kv_heads + _PIECES - 1) // _PIECES, LEAST_SEGMENT), _MOST_SEGMENT)
+
+
+@inline
+def bytes_pay(call: Call, task: Span) -> bool:
+    """Narrow heads and short contexts often need a second digit. Without wide sums, 16 bits at once are then faster."""
+    return _WIDE_SUMS or (call.head_dim > _NARROW_HEAD and task.paged - task.first_page >= LEAST_SEGMENT)
 
 
 @inline

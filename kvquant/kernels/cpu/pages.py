@@ -10,7 +10,7 @@ from kvquant.kernels.cpu.fetching import reach_for, spread
 from kvquant.kernels.cpu.internals import inline, jit
 from kvquant.kernels.cpu.keys import attend_keys, load_key_scales
 from kvquant.kernels.cpu.lanes import LANES, load, store
-from kvquant.kernels.cpu.noise import segment_of, start_segment
+from kvquant.kernels.cpu.noise import bytes_pay, segment_of, start_segment
 from kvquant.kernels.cpu.pointers import Address, opaque
 from kvquant.kernels.cpu.products import passes
 from kvquant.kernels.cpu.shuffles import NORMALIZER, hadamard
@@ -38,6 +38,7 @@ def attend_pages(call: Call, work: Work, task: Span, queries: Queries, first: in
     Exact pages are only checked here. Their tokens are read with the ring's.
     """
     count, segment = queries.heads * queries.pairs, segment_of(call, task)
+    work.in_bytes = bytes_pay(call, task)
     for index in range(first, last):
         work.pages_before = (index - task.first_page) % segment
         if work.pages_before == 0 and index > first:

@@ -16,6 +16,7 @@ from kvquant.kernels.cpu.internals import inline, jit
 from kvquant.kernels.cpu.lanes import LANES, store
 from kvquant.kernels.cpu.pointers import Address, opaque, view
 from kvquant.kernels.cpu.shuffles import transposed, transposed_bytes
+from kvquant.kernels.cpu.work import Work
 
 # What a lane of a tile holds: four codes as bytes, two codes in 16 bits each, an fp16 number or a float.
 BYTES, PAIRS, HALVES, FLOATS = range(4)
@@ -84,9 +85,9 @@ def _unpack_piece(kind: int, bits: int, target: Address, source: Address, length
 
 
 @inline
-def codes_at(start: Address, bits: int, floating: int, dim: int, keys: bool, tile: Address) -> Codes:
-    kind = HALVES if floating else BYTES if bits <= MAX_CODE_BITS else PAIRS
-    return Codes(start, bits, kind, keys, dim, dim if kind == BYTES else min(dim, _SLAB), tile)
+def codes_at(start: Address, bits: int, floating: int, dim: int, keys: bool, work: Work) -> Codes:
+    kind = HALVES if floating else BYTES if bits <= MAX_CODE_BITS and work.in_bytes else PAIRS
+    return Codes(start, bits, kind, keys, dim, dim if kind == BYTES else min(dim, _SLAB), work.tile)
 
 
 @inline
@@ -127,8 +128,10 @@ def _unpack_side(keys: bool, codes: Codes, first: int, channels: int, fetch: Fet
     if codes.kind == HALVES:
         return _unpack(HALVES, 8, keys, codes, first, channels, fetch)
     for known in _BYTE_WIDTHS:  # as a constant, a width saves a tenth of a step
-        if codes.bits == known:
+        if codes.bits == known and codes.kind == BYTES:
             return _unpack(BYTES, known, keys, codes, first, channels, fetch)
+        if codes.bits == known:
+            return _unpack(PAIRS, known, keys, codes, first, channels, fetch)
     return _unpack(PAIRS, 8, keys, codes, first, channels, fetch)
 
 

@@ -81,7 +81,7 @@ def attend_values(call: Call, work: Work, columns: Columns, page: int, record: A
     """No weight is negative, so only a second digit needs a sign."""
     for index in range(columns.size):
         _fold_weights(work, row_of(work, index), column_of(columns.first, index))
-    values = codes_at(record + call.value_codes, call.value_bits, call.value_floating, call.head_dim, False, work.tile)
+    values = codes_at(record + call.value_codes, call.value_bits, call.value_floating, call.head_dim, False, work)
     fetch, dither = unpack_whole(values, fetch), thresholds(page, 0)
     for index in range(columns.size):
         row = row_of(work, index)

@@ -57,6 +57,7 @@ WORK = Buffers(
     "Work",
     slots=(float32, COLUMNS * _SLOT_FLOATS),
     pages_before=int32,  # in the segment
+    in_bytes=int32,  # whether narrow codes meet 8-bit digits
     has_gains=int32,  # whether any of the record's is not 1
     key_scales=(float32, 3 * MAX_HEAD_DIM),
     value_steps=(float32, PAGE),
