@@ -212,7 +212,7 @@ def test_begin_step_at_batch_64(benchmark, context):
 
 @pytest.mark.parametrize("context", [1024, 131_072])
 def test_triton_layer_call(benchmark, context):
-    """The target is 40 us, with the two calls into the CUDA driver that this leaves out."""
+    """The target is 30 us. The two calls into the CUDA driver are left out."""
     with offline(90):
         cache, counts = ragged_decode(1, 8, context)
         q, k, v = (torch.empty(64, heads, 128, dtype=torch.bfloat16) for heads in (32, 8, 8))
