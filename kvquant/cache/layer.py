@@ -144,6 +144,7 @@ class Layer:
             step.report(turn, rows)
             return out
         options = inputs.check_attend(q, k, v, tensors, plan, self.role.q_heads, scale, softcap, sinks, alibi_slopes)
+        options = self.own_options(options)
         # Compiled code takes the scratch only if it is sure to be there: one that appeared later would recompile it.
         partials = (scratch.tensor if scratch.budgeted else None) if compiling else self._scratch_for(q)
         workspace, schedule = None if compiling else scratch.workspace, plan.schedule
@@ -153,14 +154,14 @@ class Layer:
             (q, k, v),
             tensors,
             schedule,
-            self.own_options(options),
+            options,
             return_lse,
             writes,
             partials,
             workspace,
         )
         if look is not None:
-            self._passed = {look: self.own_options(options)}
+            self._passed = {look: options}
         self._pass_on(k, v)
         step.report(turn, q.shape[0], compiling)
         return result

@@ -19,7 +19,7 @@ from kvquant.format.errors import OutOfPagesError
 from kvquant.format.layout import PAGE
 from kvquant.format.sizes import pages_for
 from kvquant.kernels import operations
-from kvquant.kernels.calls import Batch, Schedule
+from kvquant.kernels.calls import Batch
 from kvquant.ops import inputs, storage
 
 if TYPE_CHECKING:
@@ -108,12 +108,12 @@ class Lease:
         layer = self._cache.layers[index]
         inputs.check_attention(q, k, v, layer.storage.recent, layer.role.q_heads)
         parsed = layer.own_options(inputs.parse_options(q, layer.plan, **options))
-        schedule = Schedule(layer.plan.tensor, layer.plan.workers, 1, False)
+        schedule = layer.plan.decode_schedule
         return operations.attend(self._cache.backend, (q, k, v), layer.storage, schedule, parsed, False, False)
 
     def finish(self) -> None:
         """Until this call, the step may be begun again."""
         for group in self._step.groups:
-            group.write_pages(self._cache.backend, Schedule(group.plan.tensor, group.plan.workers, 1, False))
+            group.write_pages(self._cache.backend, group.plan.decode_schedule)
         self._lengths.add_(1)
         self._steps_left.sub_(1)

@@ -66,7 +66,7 @@ class Plan:
         self.num_slots = max_seqs  # the rings that it may name. `max_seqs` is the same for rows of the table
         with torch.inference_mode(False):
             self.tensor = torch.zeros(plan_rows(max_seqs), PLAN_WIDTH, dtype=torch.int32, device=device)
-        self._decode_schedule = Schedule(self.tensor, workers, 1, False, settings)
+        self.decode_schedule = Schedule(self.tensor, workers, 1, False, settings)
         self.tokens, self.append = 0, True
         self.decoding, self.task_tokens, self.chunked = True, 1, False
         self.tasks = 0
@@ -81,7 +81,7 @@ class Plan:
     def schedule(self) -> Schedule:
         """Compiled code guards on all that it reads, so it learns only whether the step decodes."""
         if self.decoding:
-            return self._decode_schedule
+            return self.decode_schedule
         if torch.compiler.is_compiling():
             return Schedule(self.tensor, self.workers, TASK_TOKENS, True, self.settings)  # serves any plan
         schedule = Schedule(self.tensor, self.workers, self.task_tokens, self.chunked, self.settings)
