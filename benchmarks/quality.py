@@ -21,8 +21,8 @@ from transformers import QuantizedCache
 from kvquant.format import checks
 from kvquant.measure.models import load_model, read_text, text_windows
 from kvquant.measure.quality import CONTROL, Quality, compare, kvquant_caches
+from kvquant.model.rules import read_architecture
 from kvquant.ops.storage import parse_device
-from kvquant.sizing.config_rules import read_architecture
 
 OURS = "int4", "int8/int4", "fp8", "int8"
 

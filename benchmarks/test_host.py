@@ -12,7 +12,7 @@ import torch
 
 import kvquant
 from kvquant import PagedQuantCache, ops
-from kvquant.sizing.architecture import Architecture
+from kvquant.model.architecture import Architecture
 
 SIZES = {"small": (4, 1024), "large": (40, 10_240)}
 

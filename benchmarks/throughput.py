@@ -18,8 +18,8 @@ from report import card_name
 
 from kvquant import PagedQuantCache, dense_bytes, estimate
 from kvquant.measure.timing import Workload, device_name, measure
+from kvquant.model.architecture import Architecture
 from kvquant.ops.storage import parse_device
-from kvquant.sizing.architecture import Architecture
 
 sys.path.insert(0, str(checkout.ROOT / "examples"))
 from llama import Config, Decoder

@@ -130,7 +130,7 @@ class PagedQuantCache:
         Raises:
             NotImplementedError: If the config is not understood, or a layer cannot be stored.
         """
-        from kvquant.sizing.config_rules import read_architecture
+        from kvquant.model.rules import read_architecture
 
         architecture = read_architecture(config).per_rank(tp)
         arguments = architecture.cache_arguments() | {"format": architecture.formats_per_layer(format)}

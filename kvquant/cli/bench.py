@@ -23,8 +23,8 @@ from kvquant.cli.common import (
     show_json,
 )
 from kvquant.format import checks
-from kvquant.sizing.architecture import Architecture
-from kvquant.sizing.config_rules import read_architecture
+from kvquant.model.architecture import Architecture
+from kvquant.model.rules import read_architecture
 
 if TYPE_CHECKING:
     from kvquant.measure.workloads import Problem

@@ -11,10 +11,10 @@ import typer
 from kvquant.cli import estimate_report, plots
 from kvquant.cli.common import COUNT_HELP, Formats, Json, Plot, count_option, parse_formats, show_json
 from kvquant.format.units import parse_count
+from kvquant.model.architecture import Architecture, Attention
+from kvquant.model.configs import Model, open_model
+from kvquant.model.rules import read_architecture
 from kvquant.sizing import estimation
-from kvquant.sizing.architecture import Architecture, Attention
-from kvquant.sizing.config_rules import read_architecture
-from kvquant.sizing.configs import Model, open_model
 from kvquant.sizing.deployment import DENSE, Deployment
 from kvquant.sizing.gpus import GPU_MEBIBYTES, parse_gpu
 from kvquant.sizing.weights import read_weights

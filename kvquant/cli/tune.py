@@ -21,8 +21,8 @@ from kvquant.cli.common import (
     show_table,
 )
 from kvquant.format import checks
-from kvquant.sizing.architecture import Architecture
-from kvquant.sizing.config_rules import read_architecture
+from kvquant.model.architecture import Architecture
+from kvquant.model.rules import read_architecture
 
 _STEPS = {
     "narrow": "decode",

@@ -1,6 +1,6 @@
 """transformers' `generate` and `forward` on the fused kernels: pass `make_cache(model)` as `past_key_values`."""
 
-from kvquant.sizing.config_files import require_transformers
+from kvquant.model.config_files import require_transformers
 
 require_transformers()
 

@@ -20,8 +20,8 @@ from kvquant.hf.layers import QuantLayer
 from kvquant.hf.passes import ForwardPass
 from kvquant.hf.pool import BatchPool
 from kvquant.hf.traced import TracedPass, handle_for
+from kvquant.model.architecture import Attention
 from kvquant.ops import inputs
-from kvquant.sizing.architecture import Attention
 
 
 class Observer(Protocol):

@@ -14,7 +14,7 @@ from kvquant.hf import wrappers
 from kvquant.hf.cache import QuantCache
 from kvquant.hf.layers import HybridLayer, QuantLayer
 from kvquant.hf.pool import BatchPool
-from kvquant.sizing.config_rules import layer_links, read_architecture
+from kvquant.model.rules import layer_links, read_architecture
 
 _OURS = {
     stock.DynamicLayer: QuantLayer,

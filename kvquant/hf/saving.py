@@ -25,7 +25,7 @@ from kvquant.hf.cache import QuantCache
 from kvquant.hf.layers import HybridLayer, QuantLayer
 from kvquant.hf.making import layer_devices, make_cache, unwrapped
 from kvquant.hf.pool import DRAFT_ROLLBACK, BatchPool
-from kvquant.sizing.config_rules import identity
+from kvquant.model.rules import identity
 
 CACHE = files.Kind("a transformers cache", "kvquant_transformers_version", ("1",), 1 << 20)
 SEQUENCE_VERSION = "3"  # of the sequences in it

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvquant.sizing.config_files import read_limited, require_transformers
+from kvquant.model.config_files import read_limited, require_transformers
 
 MAX_TEXT_BYTES = 64 << 20
 SPACING = 20_000  # tokens from the start of one window of text to the next

@@ -1,1 +1,1 @@
-"""From a model's config to its architecture, an estimate and a deployment. Nothing here needs torch."""
+"""The calculator: from a model to an estimate and a deployment. Nothing here needs torch."""

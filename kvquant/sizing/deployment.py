@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from kvquant.sizing.architecture import Architecture
+from kvquant.model.architecture import Architecture
 from kvquant.sizing.estimation import MAX_COUNT, estimate
 
 DENSE = "16-bit"

@@ -9,7 +9,7 @@ from kvquant.format import checks
 from kvquant.format.checks import FormatSpec
 from kvquant.format.layout import record_layout
 from kvquant.format.sizes import CacheShape, LayerShape
-from kvquant.sizing.config_rules import read_architecture
+from kvquant.model.rules import read_architecture
 
 MAX_COUNT = 2**40  # tokens or sequences; it is only arithmetic
 

@@ -7,13 +7,11 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from kvquant.sizing import fields
-from kvquant.sizing.architecture import Attention
-from kvquant.sizing.config_files import require_transformers
-from kvquant.sizing.config_rules import layers_of, read_architecture
-from kvquant.sizing.fields import PlainConfig, field, first, optional, size
-from kvquant.sizing.layer_kinds import NOTHING
-from kvquant.sizing.recurrent import recurrent_shape
+from kvquant.model import fields
+from kvquant.model.architecture import Attention
+from kvquant.model.config_files import require_transformers
+from kvquant.model.fields import PlainConfig, field, first, optional, size
+from kvquant.model.rules import NOTHING, layers_of, read_architecture, recurrent_shape
 
 MAX_MODULES = 50_000
 EXPERTS = "n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts", "moe.num_experts"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from kvquant.sizing.fields import field, first, listed
+from kvquant.model.fields import field, first, listed
 from kvquant.sizing.module_names import ModuleNames
 from kvquant.sizing.parameters import Parameter
 

@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from kvquant.sizing.config_files import one_line
+from kvquant.model.config_files import one_line
 
 # A folder may hold the same weights under both names, so only the first that it has is read.
 NAMES = "model.safetensors", "model.safetensors.index.json", "consolidated.safetensors"

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from kvquant.sizing import gguf_files, parameters, quantization, safetensors_files
-from kvquant.sizing.configs import Model
-from kvquant.sizing.fields import field
+from kvquant.model import gguf_files
+from kvquant.model.configs import Model
+from kvquant.model.fields import field
+from kvquant.sizing import parameters, quantization, safetensors_files
 from kvquant.sizing.quantization import PLAIN_BITS
 
 

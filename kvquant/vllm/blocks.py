@@ -17,7 +17,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from kvquant import ops
 from kvquant.format.layout import PAGE
-from kvquant.sizing.config_rules import read_architecture
+from kvquant.model.rules import read_architecture
 
 MARK_BYTES = 64  # after each ring: the planner's mark, and padding
 WASTE = 1.05  # a block may be this much larger than the pages in it

@@ -8,8 +8,8 @@ from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttentio
 
 from kvquant.format.layout import PAGE, ROLLBACK
 from kvquant.kernels.triton.devices import LEAST_ARCH
+from kvquant.model.architecture import Attention as Description
 from kvquant.ops.inputs import DTYPES
-from kvquant.sizing.architecture import Attention as Description
 
 OTHER = "use another attention back end"
 DRAFTERS = "ngram", "ngram_gpu", "suffix", "draft_model", "eagle", "eagle3", "mtp"

@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from kvquant import PagedQuantCache, estimate
 from kvquant.format.units import parse_count
-from kvquant.sizing.architecture import Architecture, Attention
-from kvquant.sizing.config_rules import read_architecture
+from kvquant.model.architecture import Architecture, Attention
+from kvquant.model.rules import read_architecture
 from kvquant.sizing.deployment import DENSE, Deployment
 from kvquant.sizing.gpus import parse_gpu
 

@@ -8,8 +8,8 @@ from harness import MODEL
 from model_configs import config
 from safetensors.torch import save_file
 
+from kvquant.model.configs import open_model
 from kvquant.sizing import module_names, parameters
-from kvquant.sizing.configs import open_model
 from kvquant.sizing.weights import read_weights
 
 SMALL = config("llama", 2, 4, 2, 256, intermediate_size=512, vocab_size=1000, hidden_act="silu")

@@ -8,8 +8,8 @@ from model_configs import DEEPSEEK, LLAMA_70B, config
 from transformers import AutoConfig, AutoModel, DynamicCache
 
 from kvquant import estimate
-from kvquant.sizing.architecture import Architecture
-from kvquant.sizing.config_rules import read_architecture
+from kvquant.model.architecture import Architecture
+from kvquant.model.rules import read_architecture
 from kvquant.sizing.deployment import DENSE, Deployment
 from kvquant.sizing.gpus import parse_gpu
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvquant.format.checks import MAX_LAYERS
-from kvquant.sizing.config_files import one_line
+from kvquant.model.config_files import one_line
 
 MAX_ENTRIES = 65_536  # metadata keys, or tensors, in one file
 MAX_LIST = 1 << 22  # entries of one list; the largest vocabularies have about a million

@@ -6,8 +6,7 @@ import re
 from typing import Any
 
 from kvquant.format.checks import MAX_LAYERS
-from kvquant.sizing.fields import PlainConfig, listed, not_understood, optional, size
-from kvquant.sizing.layer_kinds import CHUNKED, FULL, SLIDING
+from kvquant.model.fields import CHUNKED, FULL, SLIDING, PlainConfig, listed, not_understood, optional, size
 
 # GGUF's keys, after the architecture's name and with _ for each dot, and their names in a config.
 NAMES = {

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kvquant.sizing import config_files, fields, gguf_files, gguf_rules
-from kvquant.sizing.config_files import one_line, require_transformers
-from kvquant.sizing.fields import PlainConfig, first
+from kvquant.model import config_files, fields, gguf_files, gguf_rules
+from kvquant.model.config_files import one_line, require_transformers
+from kvquant.model.fields import PlainConfig, first
 
 ALWAYS_SAVED = "num_hidden_layers", "num_attention_heads", "hidden_size"
 TEXT_PARTS = "text_config", "llm_config", "language_config", "thinker_config"

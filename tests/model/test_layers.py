@@ -5,7 +5,7 @@ from model_configs import DEEPSEEK, GEMMA_4, config
 from transformers import AutoConfig
 
 from kvquant import estimate
-from kvquant.sizing.config_rules import layer_links, read_architecture
+from kvquant.model.rules import layer_links, read_architecture
 
 S, F = "sliding_attention", "full_attention"
 SHARING = GEMMA_4 | {"global_head_dim": 128, "layer_types": [S, F, S, S, S, F], "num_kv_shared_layers": 3}

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from kvquant import estimate
-from kvquant.sizing.config_rules import read_architecture
-from kvquant.sizing.configs import open_model
+from kvquant.model.configs import open_model
+from kvquant.model.rules import read_architecture
 from kvquant.sizing.weights import read_weights
 
 gguf = pytest.importorskip("gguf")

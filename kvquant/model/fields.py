@@ -15,6 +15,7 @@ INTERMEDIATE = "intermediate_size", "ffn_hidden_size", "n_inner", "ffn_dim", "hi
 VOCABULARY = "padded_vocab_size", "vocab_size"
 WINDOW = "sliding_window", "window_size", "attention_window_size", "sliding_window_size"
 CONTEXT = "max_position_embeddings", "n_positions", "seq_length", "max_seq_len", "max_context_length"
+FULL, SLIDING, CHUNKED = "full_attention", "sliding_attention", "chunked_attention"
 MAX_SIZE = 2**31
 
 

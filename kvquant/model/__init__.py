@@ -1,0 +1,1 @@
+"""What a model's layers are, and what identifies its keys."""
