@@ -27,7 +27,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from kvquant import PagedQuantCache, ops
 from kvquant.measure.timing import Workload, measure
 from kvquant.measure.workloads import Problem, kvquant_step
-from kvquant.ops.storage import parse_device
+from kvquant.ops.devices import parse_device
 
 FORMATS = "int4", "int8", "fp8"
 OURS = [

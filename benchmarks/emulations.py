@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import Cache
 from transformers.cache_utils import DynamicLayer
 
-from kvquant.ops.plan import paged_count
+from kvquant.kernels.planning import paged_count
 
 Rounding = Callable[[Tensor], Tensor]
 

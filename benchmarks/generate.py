@@ -24,7 +24,7 @@ from transformers import AutoModelForCausalLM, CompileConfig, DynamicCache, Llam
 from kvquant.hf import make_cache
 from kvquant.measure.models import load_model
 from kvquant.measure.timing import device_name, hardware_name
-from kvquant.ops.storage import parse_device
+from kvquant.ops.devices import parse_device
 
 
 def measure(

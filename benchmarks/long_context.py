@@ -28,7 +28,7 @@ from kvquant.measure.models import load_model, read_text
 from kvquant.measure.passkey import Haystack, hide_keys
 from kvquant.measure.quality import CONTROL, score, step_edges, summarize
 from kvquant.measure.workloads import attend_densely
-from kvquant.ops.storage import parse_device
+from kvquant.ops.devices import parse_device
 
 KEYS = 12
 CUE = " The pass key of the {place} is"

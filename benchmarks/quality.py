@@ -22,7 +22,7 @@ from kvquant.format import checks
 from kvquant.measure.models import load_model, read_text, text_windows
 from kvquant.measure.quality import CONTROL, Quality, compare, kvquant_caches
 from kvquant.model.rules import read_architecture
-from kvquant.ops.storage import parse_device
+from kvquant.ops.devices import parse_device
 
 OURS = "int4", "int8/int4", "fp8", "int8"
 

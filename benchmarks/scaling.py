@@ -12,7 +12,7 @@ from report import card_name
 
 from kvquant import PagedQuantCache
 from kvquant.measure.timing import device_name, hardware_name
-from kvquant.ops.storage import parse_device
+from kvquant.ops.devices import parse_device
 
 
 def seconds(call: Callable[[], object], device: torch.device) -> float:

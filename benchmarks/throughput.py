@@ -19,7 +19,7 @@ from report import card_name
 from kvquant import PagedQuantCache, dense_bytes, estimate
 from kvquant.measure.timing import Workload, device_name, measure
 from kvquant.model.architecture import Architecture
-from kvquant.ops.storage import parse_device
+from kvquant.ops.devices import parse_device
 
 sys.path.insert(0, str(checkout.ROOT / "examples"))
 from llama import Config, Decoder

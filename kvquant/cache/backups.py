@@ -13,7 +13,7 @@ from kvquant.cache.allocator import Growth
 from kvquant.cache.groups import LayerGroup, LayerState
 from kvquant.format.layout import PAGE, RING, ROLLBACK
 from kvquant.format.sizes import pages_for
-from kvquant.ops.plan import to_device
+from kvquant.ops.devices import to_device
 
 
 class Backup(NamedTuple):

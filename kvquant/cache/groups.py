@@ -13,8 +13,9 @@ from kvquant.format.cards import Card
 from kvquant.format.sizes import CacheShape, pages_for
 from kvquant.kernels import operations
 from kvquant.kernels.calls import Schedule, Storage
-from kvquant.ops import storage
-from kvquant.ops.plan import Plan, write_entries
+from kvquant.ops import devices, storage
+from kvquant.ops.devices import write_entries
+from kvquant.ops.plan import Plan
 
 PENDING = -1
 
@@ -55,7 +56,7 @@ class LayerGroup:
 
     def allocate(self, shape: CacheShape, card: Card, device: torch.device) -> tuple[Tensor, Plan]:
         """A table and a plan for `use`."""
-        table = storage.allocate(shape.table_shape, torch.int32, device)
+        table = devices.allocate(shape.table_shape, torch.int32, device)
         return table, Plan(shape.max_seqs, shape.workers(self.window, card), self.window, device, None, self.aligned)
 
     def _allocate_layer(self, shape: CacheShape, index: int, dtype: torch.dtype, old: Storage | None = None) -> Storage:

@@ -17,7 +17,8 @@ from kvquant.kernels import operations
 from kvquant.kernels.calls import Inputs, Options, Storage
 from kvquant.kernels.reference.tokens import count_call
 from kvquant.ops import inputs, storage
-from kvquant.ops.plan import Plan, to_device
+from kvquant.ops.devices import to_device
+from kvquant.ops.plan import Plan, check_attend, check_store, parse_options
 
 
 class Layer:
@@ -143,7 +144,7 @@ class Layer:
             self._pass_on(k, v)
             step.report(turn, rows)
             return out
-        options = inputs.check_attend(q, k, v, tensors, plan, self.role.q_heads, scale, softcap, sinks, alibi_slopes)
+        options = check_attend(q, k, v, tensors, plan, self.role.q_heads, scale, softcap, sinks, alibi_slopes)
         options = self.own_options(options)
         # Compiled code takes the scratch only if it is sure to be there: one that appeared later would recompile it.
         partials = (scratch.tensor if scratch.budgeted else None) if compiling else self._scratch_for(q)
@@ -182,7 +183,7 @@ class Layer:
             self._step.check_turn(self._turn)
         if self.role.borrows:
             k, v = self._borrowed(k, v)
-        inputs.check_store(q, k, v, self.storage, self.plan, self.role.q_heads)
+        check_store(q, k, v, self.storage, self.plan, self.role.q_heads)
         assert k is not None
         assert v is not None
         if self._stores:
@@ -216,7 +217,7 @@ class Layer:
         plan = self.plan.empty_copy()
         plan.fill(slots, lengths, counts, floors, False, range(len(sequences)))
         tensors = self.storage._replace(table=self._table_of(sequences))
-        parsed = self.own_options(inputs.parse_options(q, plan, **options))
+        parsed = self.own_options(parse_options(q, plan, **options))
         return operations.attend(
             self._backend, (q, None, None), tensors, plan.schedule, parsed, False, False, self._scratch.tensor
         )

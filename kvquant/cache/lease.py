@@ -20,7 +20,8 @@ from kvquant.format.layout import PAGE
 from kvquant.format.sizes import pages_for
 from kvquant.kernels import operations
 from kvquant.kernels.calls import Batch
-from kvquant.ops import inputs, storage
+from kvquant.ops import devices, inputs
+from kvquant.ops.plan import parse_options
 
 if TYPE_CHECKING:
     from kvquant.cache.paged import PagedQuantCache
@@ -46,7 +47,7 @@ class Lease:
     def __init__(self, cache: PagedQuantCache, batch: int) -> None:
         self._cache, self._step = cache, cache._step
         self._rings = cache.max_seqs
-        new = partial(storage.allocate, dtype=torch.int32, device=cache.device)
+        new = partial(devices.allocate, dtype=torch.int32, device=cache.device)
         self._starts, self._lengths, self._slots = new((batch + 1,)), new((batch,)), new((batch,))
         self._marks, self._steps_left = new((cache.max_seqs,)), new(()).zero_()
         self._starts.copy_(torch.arange(batch + 1))
@@ -107,7 +108,7 @@ class Lease:
         """A layer that reads another layer's keys is given that layer's k and v."""
         layer = self._cache.layers[index]
         inputs.check_attention(q, k, v, layer.storage.recent, layer.role.q_heads)
-        parsed = layer.own_options(inputs.parse_options(q, layer.plan, **options))
+        parsed = layer.own_options(parse_options(q, layer.plan, **options))
         schedule = layer.plan.decode_schedule
         return operations.attend(self._cache.backend, (q, k, v), layer.storage, schedule, parsed, False, False)
 

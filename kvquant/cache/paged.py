@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvquant.cache import cuts, memory, prefixes, saved, transfer, warming
+from kvquant.cache import cuts, memory, prefixes, saved, warming
 from kvquant.cache.allocator import Allocator, Growth
 from kvquant.cache.arguments import check_graph_step, parse_layers, resized, within_budget
 from kvquant.cache.files import FilePath
@@ -25,7 +25,8 @@ from kvquant.format.errors import OutOfPagesError
 from kvquant.format.layout import PAGE, ROLLBACK
 from kvquant.format.sizes import SHORT_ROW, CacheShape
 from kvquant.kernels import backends
-from kvquant.ops import inputs, storage
+from kvquant.ops import devices, inputs, storage
+from kvquant.ops.plan import parse_options
 
 
 class PagedQuantCache:
@@ -93,7 +94,7 @@ class PagedQuantCache:
         )
         if (max_tokens is None) == (max_bytes is None):
             raise ValueError(f"exactly one of max_tokens and max_bytes must be given, got {max_tokens} and {max_bytes}")
-        self.dtype, self.device = dtype, storage.parse_device(device)
+        self.dtype, self.device = dtype, devices.parse_device(device)
         self.backend = backends.choose(backend, self.device)
         self._card = backends.load(self.backend).card_of(self.device)
         splits_on = None if self.backend == "reference" else self._card
@@ -208,7 +209,7 @@ class PagedQuantCache:
             recent = layer.storage.recent
             q = recent.new_empty(0, heads, recent.shape[-1])
             inputs.check_attention(q, None, None, recent, layer.role.q_heads)
-            options = layer.own_options(inputs.parse_options(q, layer.plan, None, softcap, sinks, alibi_slopes))
+            options = layer.own_options(parse_options(q, layer.plan, None, softcap, sinks, alibi_slopes))
             calls[layer.group.index].append(warming.LayerCall(layer.storage, heads, options))
         for group, its_calls in zip(self._groups, calls, strict=True):
             warming.warm_up(self.backend, its_calls, group.plan, return_lse, self._scratch.tensor)
@@ -397,7 +398,7 @@ class PagedQuantCache:
     def _export(self, call: str, seq: int) -> saved.SavedSequence:
         self._step.require_finished(call)
         layout = saved.describe(self._allocator.shape, self.dtype, self._model)
-        return transfer.export(self._allocator[seq], self._owners, layout)
+        return saved.export(self._allocator[seq], self._owners, layout)
 
     def export(self, seq: int) -> saved.SavedSequence:
         """A copy of a sequence in host memory, for `restore`. Unlike `offload`, this keeps it here too.
@@ -415,7 +416,7 @@ class PagedQuantCache:
         self._allocator.check_room(sequence.length, starts)
         self._step.end()
         shared = [len(start.held(sequence.length)) for start in starts]
-        return self._add(sequence, starts, lambda new: transfer.fill(new, self._owners, sequence, shared))
+        return self._add(sequence, starts, lambda new: saved.fill(new, self._owners, sequence, shared))
 
     def offload(self, seq: int) -> saved.SavedSequence:
         """Move a sequence to host memory, bit for bit, and free it here.
@@ -437,7 +438,7 @@ class PagedQuantCache:
             raise TypeError(f"sequence must be what offload returned, got {type(sequence).__name__}")
         starts = self._starts(sequence, "sequence")
         if prefix is not None:
-            transfer.share_prefix(starts, self._allocator[prefix], self._owners, sequence)
+            saved.share_prefix(starts, self._allocator[prefix], self._owners, sequence)
         return self._import(sequence, starts)
 
     def save(self, seq: int, path: FilePath) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from kvquant.format.cards import Card
 from kvquant.format.layout import partial_rows, partial_width
 from kvquant.format.sizes import CacheShape
-from kvquant.ops import storage
+from kvquant.ops import devices
 from kvquant.ops.plan import Plan
 
 ASSUMED_GROUP = 8  # query heads per KV head that max_bytes leaves scratch for, if num_q_heads is not given
@@ -52,14 +52,14 @@ class Scratch:
             return self.tensor.view(torch.uint8)
         if self._workspace is None or len(self._workspace) < wanted:
             self._workspace = None  # so that the two never exist together
-            self._workspace = storage.allocate((wanted,), torch.uint8, self._device)
+            self._workspace = devices.allocate((wanted,), torch.uint8, self._device)
         return self._workspace
 
     def reserve(self, shape: CacheShape, q_heads: int | None = None) -> Tensor | None:
         """None while the number of query heads is open."""
         if not (self.budgeted or q_heads or self.q_heads):
             return None
-        return storage.allocate((self.floats(shape, q_heads),), torch.float32, self._device)
+        return devices.allocate((self.floats(shape, q_heads),), torch.float32, self._device)
 
     def check_budget(self, q: Tensor, plan: Plan) -> None:
         rows, q_heads, head_dim = q.shape

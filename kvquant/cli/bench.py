@@ -130,7 +130,7 @@ def bench(
     from kvquant.kernels import backends
     from kvquant.measure.timing import device_name, hardware_name
     from kvquant.measure.workloads import Problem
-    from kvquant.ops.storage import check_fits
+    from kvquant.ops.devices import check_fits
 
     where = device_option(device)
     backend = backends.choose(backend, where)

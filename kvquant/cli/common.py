@@ -62,7 +62,7 @@ def parse_dtype(name: str | None) -> Any:
 
 def device_option(name: str | None) -> Any:
     """A torch device that can compute here."""
-    from kvquant.ops.storage import parse_device
+    from kvquant.ops.devices import parse_device
 
     try:
         device = parse_device(name)

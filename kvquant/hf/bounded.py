@@ -11,7 +11,7 @@ from torch import Tensor
 from kvquant.cache.lease import Lease
 from kvquant.hf.layers import QuantLayer
 from kvquant.hf.pool import BatchPool
-from kvquant.ops import storage
+from kvquant.ops import devices
 
 
 def sizes_of(pools: list[BatchPool]) -> list[Any]:
@@ -24,8 +24,8 @@ class OnDevice:
         self.sizes, self.batch, self.max_cache_len = sizes_of(pools), len(pools[0].rows), max_cache_len
         self._pools, self._leases = pools, [Lease(pool.paged, self.batch) for pool in pools]
         device = pools[0].paged.device
-        self.position = storage.allocate((), torch.int64, device)
-        self._real = storage.allocate((self.batch, max_cache_len), torch.bool, device)  # with the positions to come
+        self.position = devices.allocate((), torch.int64, device)
+        self._real = devices.allocate((self.batch, max_cache_len), torch.bool, device)  # with the positions to come
         torch._dynamo.mark_static_address(self.position)
         torch._dynamo.mark_static_address(self._real)
         self.active = False

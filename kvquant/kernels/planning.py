@@ -75,3 +75,9 @@ def make_rows(
     np.add.accumulate(units if decoding else units * (count <= SHORT_STEP), out=plan[2:, _UNIT])
     plan[0, _KNOWN_HERE] = len(slot), plan[-1, _ROW], plan[-1, _UNIT], append, reach
     return plan
+
+
+def paged_count(length: int, floor: int) -> int:
+    """How many of a sequence's pages the next step reads quantized."""
+    _, paged, _ = divide(length, floor, length, length, None, None)
+    return int(paged)

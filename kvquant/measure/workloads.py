@@ -16,8 +16,8 @@ from kvquant.cache.saved import SavedSequence
 from kvquant.format import checks
 from kvquant.format.layout import PAGE, ROLLBACK, SHORT_STEP
 from kvquant.format.sizes import dense_bytes
+from kvquant.kernels.planning import paged_count
 from kvquant.measure.timing import Workload, measure
-from kvquant.ops.plan import paged_count
 
 # Each call reads data of its own until a run has read this much, as a model's layers do, so that no cache holds it.
 ROTATED_BYTES = 256 << 20

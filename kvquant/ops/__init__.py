@@ -1,10 +1,9 @@
 """Stateless operations on plain tensors, for engines that have their own allocator. See docs/engines.md."""
 
 from kvquant.kernels.calls import Storage
-from kvquant.ops.memory import allocate, record_bytes, ring_shape, wrap
-from kvquant.ops.plan import Plan
-from kvquant.ops.planning import check_tables, make_plan, make_scratch, plan_on_device, plan_step
+from kvquant.ops.plan import Plan, check_tables, make_plan, make_scratch, plan_on_device, plan_step
 from kvquant.ops.stateless import attend, merge_attention, read, store, write_pages
+from kvquant.ops.storage import allocate, record_bytes, ring_shape, wrap
 
 __all__ = [
     "Plan",

@@ -9,8 +9,6 @@ from torch import Tensor
 
 from kvquant.format import checks
 from kvquant.kernels import addresses
-from kvquant.kernels.calls import Options, Storage
-from kvquant.ops.plan import Plan
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _PLAIN_NUMBERS = float, type(None)
@@ -37,7 +35,7 @@ def check_in_place(name: str, x: Any, dtypes: tuple[torch.dtype, ...], device: t
         addresses.check_plain(name, x)
 
 
-def _check_keys_values(
+def check_keys_values(
     k: Any, v: Any, dtypes: tuple[torch.dtype, ...], device: torch.device, expected: tuple[int, int, int]
 ) -> None:
     check_tensor("k", k, dtypes, device)
@@ -63,45 +61,8 @@ def check_attention(q: Any, k: Any, v: Any, recent: Tensor, q_heads: int | None)
     if shape[0] * shape[1] > checks.MAX_STEP_PAIRS:
         raise ValueError(f"q may have {checks.MAX_STEP_PAIRS:,} tokens x heads, got shape {list(shape)}")
     if k is not None or v is not None:
-        _check_keys_values(k, v, dtypes, device, (shape[0], kv_heads, head_dim))
+        check_keys_values(k, v, dtypes, device, (shape[0], kv_heads, head_dim))
     return shape[0]
-
-
-def _check_against_plan(name: str, rows: int, has_keys: bool, plan: Plan) -> None:
-    """Compiled code leaves the rows unchecked: it would recompile whenever the step's size changed."""
-    if not torch.compiler.is_compiling() and rows < plan.tokens:
-        raise ValueError(f"{name} must have a row for each of the step's {plan.tokens} tokens, got {rows}")
-    if has_keys != plan.append:
-        expected, got = ("tensors", "None") if plan.append else ("None", "tensors")
-        raise ValueError(f"k and v must be {expected} in a step with append={plan.append}, got {got}")
-
-
-def _per_head(name: str, x: Any, q: Tensor) -> Tensor:
-    check_tensor(name, x, DTYPES, q.device)
-    if x.shape != (q.shape[1],):
-        raise ValueError(f"{name} must have shape [{q.shape[1]}], one per query head, got {list(x.shape)}")
-    return x.detach().contiguous()
-
-
-def parse_options(
-    q: Tensor, plan: Plan, scale: Any = None, softcap: Any = None, sinks: Any = None, alibi_slopes: Any = None
-) -> Options:
-    return Options(
-        q.shape[2] ** -0.5 if scale is None else checks.positive("scale", scale),
-        None if softcap is None else checks.positive("softcap", softcap),
-        plan.window,
-        1 if plan.aligned else None,
-        None if sinks is None else _per_head("sinks", sinks, q),
-        None if alibi_slopes is None else _per_head("alibi_slopes", alibi_slopes, q),
-    )
-
-
-def check_attend(q: Any, k: Any, v: Any, layer: Storage, plan: Plan, q_heads: int | None, *options: Any) -> Options:
-    """All that a call to attend must satisfy. `options` are the scale, softcap, sinks and ALiBi slopes."""
-    rows = check_attention(q, k, v, layer.recent, q_heads)
-    parsed = parse_options(q, plan, *options)
-    _check_against_plan("q", rows, k is not None, plan)
-    return parsed
 
 
 def look_of(q: Any, k: Any, v: Any, scale: Any, softcap: Any) -> tuple[Any, ...] | None:
@@ -123,12 +84,3 @@ def check_buffer(name: str, x: Any, dtype: torch.dtype, device: torch.device, sh
             f"{name} must be contiguous and start at a multiple of {addresses.ALIGNMENT} bytes, got strides"
             f" {x.stride()} from element {x.storage_offset()}"
         )
-
-
-def check_store(q: Any, k: Any, v: Any, layer: Storage, plan: Plan, q_heads: int | None) -> None:
-    recent = layer.recent
-    if q is not None:
-        check_attention(q, k, v, recent, q_heads)
-    rows = k.shape[0] if isinstance(k, Tensor) and k.dim() else 0
-    _check_keys_values(k, v, (recent.dtype,), recent.device, (rows, recent.shape[1], recent.shape[4]))
-    _check_against_plan("k", rows, True, plan)

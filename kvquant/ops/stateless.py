@@ -9,10 +9,15 @@ from torch import Tensor
 
 from kvquant.format import checks
 from kvquant.format.layout import PAGE
-from kvquant.kernels import operations
+from kvquant.kernels import backends, operations
 from kvquant.kernels.calls import Storage
-from kvquant.ops import inputs, memory, storage
-from kvquant.ops.plan import Plan
+from kvquant.ops import inputs, storage
+from kvquant.ops.plan import Plan, check_attend, check_store
+
+
+def _checked_backend(layer: Storage, backend: str | None, plan: Plan) -> str:
+    plan.check_serves(layer)
+    return backends.choose(backend, layer.table.device)
 
 
 def attend(
@@ -48,8 +53,8 @@ def attend(
     Raises:
         ValueError: If a tensor's shape, dtype or device does not fit the layer and the plan.
     """
-    backend = memory.checked_backend(layer, backend, plan)
-    options = inputs.check_attend(q, k, v, layer, plan, None, scale, softcap, sinks, alibi_slopes)
+    backend = _checked_backend(layer, backend, plan)
+    options = check_attend(q, k, v, layer, plan, None, scale, softcap, sinks, alibi_slopes)
     if out is not None:
         inputs.check_buffer("out", out, q.dtype, q.device, q.shape)
     workspace = None
@@ -69,7 +74,7 @@ def write_pages(layers: Sequence[Storage], plan: Plan, *, backend: str | None = 
     """
     if isinstance(layers, Storage) or not isinstance(layers, Sequence):
         raise TypeError(f"layers must be a list of the plan's layers, got {type(layers).__name__}")
-    names = [memory.checked_backend(layer, backend, plan) for layer in layers]
+    names = [_checked_backend(layer, backend, plan) for layer in layers]
     if names:
         operations.write_pages(names[0], layers, plan.schedule)
 
@@ -86,8 +91,8 @@ def store(
     Raises:
         ValueError: If a tensor's shape, dtype or device does not fit the layer and the plan.
     """
-    backend = memory.checked_backend(layer, backend, plan)
-    inputs.check_store(q, k, v, layer, plan, None)
+    backend = _checked_backend(layer, backend, plan)
+    check_store(q, k, v, layer, plan, None)
     operations.store(backend, q, k, v, layer, plan.schedule)
 
 
@@ -104,7 +109,7 @@ def read(
     Raises:
         ValueError: If a number is out of range.
     """
-    memory.check_layer(layer)
+    storage.check_layer(layer)
     rows, width = layer.table.shape
     slot = checks.whole("slot", slot, 0, len(layer.recent) - 1)
     row = checks.whole("table_row", slot if table_row is None else table_row, 0, rows - 1)

@@ -1,78 +1,27 @@
-"""Allocating a layer's tensors, and the slow paths on them: reading a sequence back and reading one page."""
+"""A layer's pages and rings: allocating them or viewing an engine's pool, checking them and reading them back."""
 
 from __future__ import annotations
 
-import ctypes
-import mmap
-import os
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvquant.format.layout import PAGE
+from kvquant.format import checks
+from kvquant.format.checks import FormatSpec
+from kvquant.format.layout import PAGE, RING_ROWS
 from kvquant.format.sizes import CacheShape, LayerShape
-from kvquant.format.units import show_bytes
+from kvquant.kernels import addresses
 from kvquant.kernels.calls import Storage
+from kvquant.kernels.planning import paged_count
 from kvquant.kernels.reference import codec
 from kvquant.kernels.reference.tokens import read_cached
-from kvquant.ops.plan import paged_count
-
-HUGE_PAGE = 2 << 20  # bytes
-
-
-def parse_device(device: Any) -> torch.device:
-    """The device as its tensors will name it: "cuda" gets its index."""
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        parsed = torch.device(device)
-    except (RuntimeError, TypeError):
-        raise ValueError(f"device must be a torch device such as 'cpu' or 'cuda:0', got {device!r}") from None
-    if parsed.type == "cuda" and (parsed.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device must exist, but there are {torch.cuda.device_count()} CUDA devices, got {device!r}")
-    return torch.empty(0, device=parsed).device
-
-
-def check_fits(size: int, device: torch.device, cause: str) -> None:
-    """Refuse at once what could never fit. A CPU would hand out the addresses and kill the process later."""
-    if device.type == "cuda":
-        room = torch.cuda.get_device_properties(device).total_memory
-    elif device.type == "cpu" and hasattr(os, "sysconf"):
-        room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    else:
-        return
-    if size > room:
-        raise ValueError(f"the cache must fit the {show_bytes(room)} of {device}, but {cause} need {show_bytes(size)}")
+from kvquant.ops import devices, inputs
 
 
 def check_room(shape: CacheShape, device: torch.device) -> None:
     shape.check_limits()
-    check_fits(shape.storage_bytes(), device, f"max_tokens={shape.max_tokens} and max_seqs={shape.max_seqs}")
-
-
-def _ask_for_huge_pages(x: Tensor) -> None:
-    """Reading a long context otherwise waits for address translations, for up to a tenth of a CPU's step.
-
-    It is advice to Linux, as NumPy gives for its large arrays, so a refusal changes nothing else.
-    """
-    start, end = -(-x.data_ptr() // HUGE_PAGE), (x.data_ptr() + x.nbytes) // HUGE_PAGE
-    if start < end and hasattr(mmap, "MADV_HUGEPAGE"):
-        address, size = ctypes.c_void_p(start * HUGE_PAGE), ctypes.c_size_t((end - start) * HUGE_PAGE)
-        ctypes.CDLL(None).madvise(address, size, mmap.MADV_HUGEPAGE)
-
-
-def allocate(size: tuple[int, ...], dtype: torch.dtype, device: torch.device, old: Tensor | None = None) -> Tensor:
-    """Uninitialized memory that starts with the contents of `old`, and can be written in any autograd mode."""
-    if old is not None and old.shape == size:
-        return old
-    with torch.inference_mode(False):
-        new = torch.empty(size, dtype=dtype, device=device)
-    if new.is_cpu and not torch.compiler.is_compiling():
-        _ask_for_huge_pages(new)
-    if old is not None:
-        new[: len(old)] = old[: len(new)]
-    return new
+    devices.check_fits(shape.storage_bytes(), device, f"max_tokens={shape.max_tokens} and max_seqs={shape.max_seqs}")
 
 
 def allocate_layer(
@@ -80,10 +29,10 @@ def allocate_layer(
 ) -> Storage:
     """Each layer has tensors of its own: Inductor copies or rejects mutated views of one arena."""
     old_pages, old_recent = (None, None) if old is None else old[:2]
-    recent = allocate(shape.ring_shape(slots), dtype, table.device, old_recent)
+    recent = devices.allocate(shape.ring_shape(slots), dtype, table.device, old_recent)
     recent[0 if old_recent is None else len(old_recent) :].zero_()  # whole rings are copied, unused slots included
     return Storage(
-        allocate((pages, shape.kv_heads, shape.record.size), torch.uint8, table.device, old_pages),
+        devices.allocate((pages, shape.kv_heads, shape.record.size), torch.uint8, table.device, old_pages),
         recent,
         table,
         shape.record,
@@ -109,3 +58,107 @@ def read_page(storage: Storage, page: int) -> Tensor:
     with torch.autocast(storage.recent.device.type, enabled=False):
         dtype = storage.recent.dtype
         return torch.stack(codec.decode(storage.pages[page], storage.record, dtype), 1).to(dtype)
+
+
+def _shape(num_kv_heads: Any, head_dim: Any, format: Any, dtype: Any) -> LayerShape:
+    inputs.check_dtype(dtype)
+    heads = checks.whole("num_kv_heads", num_kv_heads, 1, checks.MAX_HEADS)
+    return LayerShape(heads, checks.parse_record(head_dim, format, dtype.itemsize), None)
+
+
+def record_bytes(head_dim: int, format: FormatSpec = "int8", dtype: torch.dtype = torch.bfloat16) -> int:
+    """The bytes of one KV head's share of a page of 64 tokens. Only `format="exact"` depends on `dtype`."""
+    return _shape(1, head_dim, format, dtype).page_bytes
+
+
+def ring_shape(num_kv_heads: int, head_dim: int) -> tuple[int, ...]:
+    """The shape of one sequence's recent tokens in one layer. They have the model's dtype."""
+    return _shape(num_kv_heads, head_dim, "int8", torch.bfloat16).ring_shape(1)[1:]
+
+
+def allocate(
+    table: Tensor,
+    num_pages: int,
+    num_kv_heads: int,
+    head_dim: int,
+    format: FormatSpec = "int8",
+    dtype: torch.dtype = torch.bfloat16,
+    *,
+    num_slots: int | None = None,
+) -> Storage:
+    """One layer's pages and rings, on the device of your page table.
+
+    Args:
+        table: int32 [rows, pages per sequence]. You keep it up to date.
+        num_slots: The number of rings. The default is one for each row of the table.
+
+    Raises:
+        ValueError: If an argument is outside the limits.
+    """
+    _check_table(table)
+    shape = _shape(num_kv_heads, head_dim, format, dtype)
+    num_pages = checks.whole("num_pages", num_pages, 1, checks.MAX_TOKENS // PAGE)
+    slots = len(table) if num_slots is None else checks.whole("num_slots", num_slots, 1, checks.MAX_SEQS)
+    return allocate_layer(shape, num_pages, slots, table, dtype)
+
+
+def wrap(pages: Tensor, recent: Tensor, table: Tensor, format: FormatSpec) -> Storage:
+    """One layer on memory of your own. Nothing is copied, and the first axis of each tensor may have any stride.
+
+    Args:
+        pages: uint8 [pages, KV heads, `record_bytes`]. Each page starts at a multiple of 16 bytes.
+        recent: [slots, *`ring_shape`] in the model's dtype. So does each ring.
+        table: int32 [rows, pages per sequence].
+
+    Raises:
+        ValueError: If a tensor has another layout.
+    """
+    inputs.check_tensor("recent", recent, inputs.DTYPES, getattr(recent, "device", torch.device("cpu")))
+    head_dim = recent.shape[-1] if recent.dim() else 0
+    layer = Storage(pages, recent, table, checks.parse_record(head_dim, format, recent.element_size()))
+    check_layer(layer)
+    return layer
+
+
+def _has_whole_rows(x: Tensor, alignment: int) -> bool:
+    """Whether x[i] is contiguous, starts at a multiple of `alignment` bytes, and ends before x[i + 1]."""
+    if not x.is_contiguous() and not (x[0].is_contiguous() and x.stride(0) >= x[0].numel()):
+        return False
+    return x.shape[0] == 1 or x.stride(0) * x.element_size() % alignment == 0
+
+
+def _refuse(name: str, expected: str, x: Tensor) -> ValueError:
+    return ValueError(f"{name} must be {expected}, got shape {list(x.shape)} and strides {x.stride()}")
+
+
+def _check_table(table: Any) -> None:
+    inputs.check_in_place("table", table, (torch.int32,), getattr(table, "device", torch.device("cpu")))
+    if table.dim() != 2 or not 0 < table.numel() <= checks.MAX_TABLE_ENTRIES or not _has_whole_rows(table, 4):
+        limit = f"1 to {checks.MAX_TABLE_ENTRIES:,} entries"
+        raise _refuse("table", f"[rows, pages per sequence] with contiguous rows and {limit}", table)
+
+
+def _is_laid_out(x: Tensor, row: tuple[int, ...]) -> bool:
+    return x.shape[1:] == row and x.numel() > 0 and _has_whole_rows(x, addresses.ALIGNMENT) and addresses.is_aligned(x)
+
+
+def check_layer(layer: Any) -> None:
+    """The kernels trust these tensors' layouts, so a layer put together by hand is checked on each call."""
+    if not isinstance(layer, Storage):
+        raise TypeError(f"layer must be a Storage, as allocate and wrap return, got {type(layer).__name__}")
+    pages, recent, table, record, rings = layer
+    _check_table(table)
+    inputs.check_in_place("pages", pages, (torch.uint8,), table.device)
+    inputs.check_in_place("recent", recent, inputs.DTYPES, table.device)
+    rule = f"each contiguous and at a multiple of {addresses.ALIGNMENT} bytes"
+    if pages.dim() != 3 or not _is_laid_out(pages, (pages.shape[1], record.size)):
+        raise _refuse("pages", f"[pages, KV heads, {record.size}], {rule}", pages)
+    ring = pages.shape[1], 2, RING_ROWS, record.head_dim
+    if not _is_laid_out(recent, ring):
+        raise _refuse("recent", f"[slots, {', '.join(map(str, ring))}], {rule}", recent)
+    if record.exact and record.keys.bits != 8 * recent.element_size():
+        raise ValueError(f"recent must have the {record.keys.bits} bits of the exact pages, got {recent.dtype}")
+    if rings is not None:
+        inputs.check_buffer("rings", rings, torch.int32, table.device)
+        if rings.shape != table.shape[:1]:
+            raise _refuse("rings", f"[{len(table)}], one for each row of the table", rings)

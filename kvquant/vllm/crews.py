@@ -12,7 +12,7 @@ from kvquant import ops
 from kvquant.cache import warming
 from kvquant.format.layout import PAGE
 from kvquant.kernels import backends
-from kvquant.ops import inputs
+from kvquant.ops.plan import parse_options
 from kvquant.vllm.rings import SUFFIX
 from kvquant.vllm.steps import Step
 
@@ -100,9 +100,7 @@ class Crew:
         calls = []
         for x in members:
             q = self.layers[x.owner].recent.new_empty(0, x.num_heads, x.head_size)
-            calls.append(
-                warming.LayerCall(self.layers[x.owner], x.num_heads, inputs.parse_options(q, self.plan, **x.options))
-            )
+            calls.append(warming.LayerCall(self.layers[x.owner], x.num_heads, parse_options(q, self.plan, **x.options)))
         warming.warm_up(backends.choose(None, self.scratch.device), calls, self.plan, False, self.scratch)
 
     def begin(self, step: Step, steps: dict[str, Step]) -> None:
