@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
 from kvquant.cache.pool import PagePool
-from kvquant.cache.sequences import NO_PAGE, Cut, Mark, PageList, Sequence
+from kvquant.cache.sequences import NO_PAGE, PageList, ReopenedPage, Sequence, Snapshot
 from kvquant.format import checks
 from kvquant.format.errors import OutOfPagesError, OutOfSequencesError
 from kvquant.format.layout import PAGE, ROLLBACK
@@ -38,7 +38,7 @@ class Growth(NamedTuple):
     lengths: list[int]  # before the step
     ends: list[int]  # after it
     busy: list[tuple[Sequence, int]]  # those whose pages or entries may change, with their ends
-    marks: list[Mark]  # theirs
+    snapshots: list[Snapshot]  # theirs
     changes: list[list[Change]]  # theirs, per pool
 
 
@@ -91,7 +91,7 @@ class Allocator:
         for pool, start in zip(self.pools, starts, strict=True):
             pool.require(pages_for(length) - start.first - len(start.held(length)))
 
-    def add(self, length: int, floor: int, cuts: tuple[Cut, ...], starts: list[PageList]) -> Sequence:
+    def add(self, length: int, floor: int, cuts: tuple[ReopenedPage, ...], starts: list[PageList]) -> Sequence:
         """Sequence `next_id`. In each pool it shares the pages of `starts`, and takes fresh ones up to its length."""
         lists = []
         for pool, start in zip(self.pools, starts, strict=True):
@@ -124,13 +124,13 @@ class Allocator:
                 )
         return kept
 
-    def truncate(self, sequence: Sequence, length: int, cuts: tuple[Cut, ...]) -> None:
+    def truncate(self, sequence: Sequence, length: int, cuts: tuple[ReopenedPage, ...]) -> None:
         """The caller has put the tokens of the page that this opens in the ring."""
         for pool, pages in zip(self.pools, sequence.lists, strict=True):
             pool.release(reversed(pages.ids[max(pages.first, pages_for(length)) : pages_for(sequence.length)]))
             pages.first = pages.first if length else 0
         sequence.floor = min(sequence.ring_floor, length // PAGE)
-        sequence.length, sequence.cuts, sequence.quiet_until = length, cuts, 0
+        sequence.length, sequence.reopened, sequence.quiet_until = length, cuts, 0
 
     def parse(self, counts: Mapping[int, int]) -> tuple[list[Sequence], list[int]]:
         if not isinstance(counts, Mapping):
@@ -170,13 +170,15 @@ class Allocator:
         changes = [[self._change(sequence, i, end) for sequence, end in busy] for i in range(len(self.pools))]
         for pool, some in zip(self.pools, changes, strict=True):
             pool.require(sum(change.needed for change in some), (page for x in some for page in x.released))
-        return Growth(sequences, counts, tokens, lengths, ends, busy, [Mark(sequence) for sequence, _ in busy], changes)
+        return Growth(
+            sequences, counts, tokens, lengths, ends, busy, [Snapshot(sequence) for sequence, _ in busy], changes
+        )
 
     def grow(self, growth: Growth) -> list[list[int]]:
         """Advance the lengths and take their pages. Returns, per pool, those that were both released and taken."""
         for sequence, end in zip(growth.sequences, growth.ends, strict=True):
             sequence.length = end
-        if not growth.marks:
+        if not growth.snapshots:
             return []
         reused = []
         for i, (pool, changes) in enumerate(zip(self.pools, growth.changes, strict=True)):
@@ -188,8 +190,8 @@ class Allocator:
                 pages.first, pages.ids[change.open_page :] = change.first, skipped + change.kept + change.taken
             taken = {page for change in changes for page in change.taken} if released else ()
             reused.append([page for page in dict.fromkeys(released) if page in taken])
-        for mark in growth.marks:
-            mark.sequence.quiet_until = self._quiet_until(mark.sequence)
+        for snapshot in growth.snapshots:
+            snapshot.sequence.quiet_until = self._quiet_until(snapshot.sequence)
         return reused
 
     def _quiet_until(self, sequence: Sequence) -> int:
@@ -215,7 +217,7 @@ def floors_after_abort(growth: Growth) -> list[int]:
 
 def shrink(growth: Growth, floors: list[int]) -> None:
     """The sequences' side of undoing `grow`. It may be repeated, and may follow any part of `grow`."""
-    for mark in growth.marks:
-        mark.go_back()
+    for snapshot in growth.snapshots:
+        snapshot.go_back()
     for sequence, length, floor in zip(growth.sequences, growth.lengths, floors, strict=True):
         sequence.length, sequence.floor = length, floor

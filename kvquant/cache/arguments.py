@@ -30,37 +30,39 @@ class LayerRole(NamedTuple):
     q_heads: int | None
 
 
-def _lenders(reads_from: Any, num_layers: int) -> tuple[int | None, ...]:
-    lenders = checks.per_layer("reads_from", reads_from, num_layers, lambda x: x)
-    for index, lender in enumerate(lenders):
-        if lender is not None and (checks.whole("reads_from", lender, 0) >= index or lenders[lender] is not None):
-            raise ValueError(f"reads_from[{index}] must be an earlier layer with keys of its own, got {lender}")
-    return lenders
+def _kv_sources(reads_from: Any, num_layers: int) -> tuple[int | None, ...]:
+    kv_sources = checks.per_layer("reads_from", reads_from, num_layers, lambda x: x)
+    for index, kv_source in enumerate(kv_sources):
+        if kv_source is not None and (
+            checks.whole("reads_from", kv_source, 0) >= index or kv_sources[kv_source] is not None
+        ):
+            raise ValueError(f"reads_from[{index}] must be an earlier layer with keys of its own, got {kv_source}")
+    return kv_sources
 
 
 def parse_layers(num_layers: Any, dtype: Any, **given: Any) -> tuple[CacheShape, list[LayerRole]]:
     """The smallest cache with these layers. `given` are the constructor's arguments that may differ by layer."""
     num_layers = checks.whole("num_layers", num_layers, 1, checks.MAX_LAYERS)
     inputs.check_dtype(dtype)
-    lenders = _lenders(given.pop("reads_from"), num_layers)
+    kv_sources = _kv_sources(given.pop("reads_from"), num_layers)
     lists = {name: checks.per_layer(name, value, num_layers, lambda x: x) for name, value in given.items()}
     shapes: list[LayerShape] = []
     roles: list[LayerRole] = []
-    for index, lender in enumerate(lenders):
+    for index, kv_source in enumerate(kv_sources):
         own = {name: values[index] for name, values in lists.items()}
-        if lender is None:
+        if kv_source is None:
             owner, aligned = len(shapes), own["attention_chunk"] is not None
             kv_heads = checks.whole("num_kv_heads", own["num_kv_heads"], 1, checks.MAX_HEADS)
             record = checks.parse_record(own["head_dim"], own["format"], dtype.itemsize)
             shapes.append(LayerShape(kv_heads, record, checks.parse_window(own["window"], own["attention_chunk"])))
         else:
-            owner, aligned = roles[lender].owner, roles[lender].aligned
+            owner, aligned = roles[kv_source].owner, roles[kv_source].aligned
         q_heads, kv_heads = own["num_q_heads"], shapes[owner].kv_heads
         if given["num_q_heads"] is not None:
             q_heads = checks.whole("num_q_heads", q_heads, 1, checks.MAX_HEADS)
             if q_heads % kv_heads:
                 raise ValueError(f"num_q_heads must be a multiple of num_kv_heads={kv_heads}, got {q_heads}")
-        roles.append(LayerRole(owner, lender is not None, aligned, q_heads))
+        roles.append(LayerRole(owner, kv_source is not None, aligned, q_heads))
     return CacheShape(tuple(shapes), max_tokens=1, max_seqs=1, max_context=None, element_bytes=dtype.itemsize), roles
 
 

@@ -149,7 +149,7 @@ class Layer:
         # Compiled code takes the scratch only if it is sure to be there: one that appeared later would recompile it.
         partials = (scratch.tensor if scratch.budgeted else None) if compiling else self._scratch_for(q)
         workspace, schedule = None if compiling else scratch.workspace, plan.schedule
-        writes = self._stores and schedule.chunked
+        writes = self._stores and schedule.has_chunks
         result = operations.attend(
             self._backend,
             (q, k, v),

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvquant.cache import cuts, memory, prefixes, saved, warming
+from kvquant.cache import memory, prefixes, reopening, saved, warming
 from kvquant.cache.allocator import Allocator, Growth
 from kvquant.cache.arguments import check_graph_step, parse_layers, resized, within_budget
 from kvquant.cache.files import FilePath
 from kvquant.cache.groups import make_groups, make_turns
 from kvquant.cache.layer import Layer
 from kvquant.cache.scratch import Scratch
-from kvquant.cache.sequences import Mark, PageList, Sequence
+from kvquant.cache.sequences import PageList, Sequence, Snapshot
 from kvquant.cache.step import Step
 from kvquant.format import checks
 from kvquant.format.checks import FormatSpec
@@ -221,7 +221,7 @@ class PagedQuantCache:
         allocator.check_room(like.length, starts)
         seq = allocator.next_id
         with self._step.journal.change(lambda: allocator.sequences.pop(seq, None)):
-            fill(allocator.add(like.length, like.floor, like.cuts, starts))
+            fill(allocator.add(like.length, like.floor, like.reopened, starts))
             return seq
 
     def add_sequence(self, token_ids: Any = None, salt: prefixes.Salt = None) -> int:
@@ -382,17 +382,17 @@ class PagedQuantCache:
         self._truncate(sequence, self._allocator.check_truncation(sequence, length))
 
     def _truncate(self, sequence: Sequence, length: int) -> None:
-        kept = cuts.after_truncation(sequence, length, self._owners)
-        parts = cuts.ring_parts(sequence, length, self._owners) if cuts.reopens_page(sequence, length) else []
-        mark, overwritten = Mark(sequence), [part.to("cpu", copy=True) for part in parts]
+        kept = reopening.after_truncation(sequence, length, self._owners)
+        parts = reopening.ring_parts(sequence, length, self._owners) if reopening.reopens_page(sequence, length) else []
+        snapshot, overwritten = Snapshot(sequence), [part.to("cpu", copy=True) for part in parts]
 
         def undo() -> None:
-            mark.go_back()
-            cuts.write(parts, overwritten)
+            snapshot.go_back()
+            reopening.write(parts, overwritten)
 
         self._step.end()
         with self._step.journal.change(undo):
-            cuts.write(parts, cuts.reopened(kept[-1]) if parts else ())
+            reopening.write(parts, reopening.reopened(kept[-1]) if parts else ())
             self._allocator.truncate(sequence, length, kept)
 
     def _export(self, call: str, seq: int) -> saved.SavedSequence:

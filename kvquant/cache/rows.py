@@ -24,7 +24,7 @@ class TableRows:
         shape = self._allocator.shape
         self.count, self._width = shape.table_shape
         self.by_slot = shape.has_row_per_slot
-        self.reach = 1 if self.by_slot else self.count  # the rows that a sequence may run on over
+        self.max_rows = 1 if self.by_slot else self.count  # the rows that a sequence may run on over
         self._used = 0
         for sequence in self._allocator.sequences.values():
             sequence.room, sequence.quiet_until = -1, 0

@@ -14,7 +14,7 @@ from torch import Tensor
 from kvquant.cache import files
 from kvquant.cache.files import FilePath
 from kvquant.cache.layer import Layer
-from kvquant.cache.sequences import Cut, PageList, Sequence
+from kvquant.cache.sequences import PageList, ReopenedPage, Sequence
 from kvquant.format import checks
 from kvquant.format.layout import PAGE, RING, RING_ROWS, SAMPLES
 from kvquant.format.sizes import CacheShape, pages_for
@@ -57,11 +57,11 @@ class SavedSequence:
     floor: int
     pages: Many[Tensor]  # per layer, the full pages that it keeps, ending at page length // PAGE
     recent: Many[Tensor]  # per layer, the ring with unused slots zeroed
-    cuts: tuple[Cut, ...] = ()
+    reopened: tuple[ReopenedPage, ...] = ()
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in (*self.pages, *self.recent, *(x for cut in self.cuts for x in cut.tokens)))
+        return sum(x.nbytes for x in (*self.pages, *self.recent, *(x for cut in self.reopened for x in cut.tokens)))
 
     def __repr__(self) -> str:
         return f"SavedSequence(length={self.length}, nbytes={self.nbytes})"
@@ -80,9 +80,9 @@ class SavedSequence:
             if self.layout.get(key) != expected:
                 raise ValueError(f"{name} must be for a cache with {key} {expected}, got {self.layout.get(key)}")
         sound = max(0, pages_for(self.length - RING)) <= self.floor <= self.length // PAGE
-        pages_cut = [cut.length // PAGE for cut in self.cuts]
-        sound &= pages_cut == sorted(set(pages_cut)) and all(cut.length <= self.length for cut in self.cuts)
-        for cut in self.cuts:
+        pages_cut = [cut.length // PAGE for cut in self.reopened]
+        sound &= pages_cut == sorted(set(pages_cut)) and all(cut.length <= self.length for cut in self.reopened)
+        for cut in self.reopened:
             for layer, x in zip(shape.layers, cut.tokens, strict=True):
                 sound &= (x.dtype, x.shape) == (dtype, (layer.kv_heads, 2, cut.length % PAGE, layer.record.head_dim))
         firsts: dict[int | None, int] = {}
@@ -109,9 +109,9 @@ def to_tensors(saved: SavedSequence) -> dict[str, Tensor]:
         **{f"pages.{i}": x for i, x in enumerate(saved.pages)},
         **{f"recent.{i}": x for i, x in enumerate(saved.recent)},
     }
-    if saved.cuts:
-        tensors["cuts"] = torch.tensor([cut.length for cut in saved.cuts], device="cpu")
-        for i, tokens in enumerate(zip(*(cut.tokens for cut in saved.cuts), strict=True)):
+    if saved.reopened:
+        tensors["cuts"] = torch.tensor([cut.length for cut in saved.reopened], device="cpu")
+        for i, tokens in enumerate(zip(*(cut.tokens for cut in saved.reopened), strict=True)):
             tensors[f"cut.{i}"] = torch.cat(tokens, 2)
     return tensors
 
@@ -120,13 +120,13 @@ def write(saved: SavedSequence, path: FilePath) -> None:
     files.write(to_tensors(saved), path, SEQUENCE)
 
 
-def _read_cuts(tensors: dict[str, Tensor], layers: range, length: int) -> tuple[Cut, ...]:
+def _read_cuts(tensors: dict[str, Tensor], layers: range, length: int) -> tuple[ReopenedPage, ...]:
     """They are copied, because a sequence keeps them after the file has gone."""
     if "cuts" not in tensors:
         return ()
     lengths = [checks.whole("cuts", x) for x in tensors["cuts"][: pages_for(length) + 1].tolist()]
     pieces = [tensors[f"cut.{i}"].clone().split([x % PAGE for x in lengths], 2) for i in layers]
-    return tuple(map(Cut, lengths, zip(*pieces, strict=True)))
+    return tuple(map(ReopenedPage, lengths, zip(*pieces, strict=True)))
 
 
 def from_tensors(tensors: dict[str, Tensor], version: str) -> SavedSequence:
@@ -173,7 +173,7 @@ def export(sequence: Sequence, layers: Many[Layer], layout: dict[str, Any]) -> S
     recent = [x.storage.recent[sequence.slot].masked_fill(unused, 0).to("cpu", non_blocking=queued) for x in layers]
     if queued:
         torch.cuda.current_stream(device).synchronize()
-    return SavedSequence(layout, sequence.length, sequence.ring_floor, pages, recent, sequence.cuts)
+    return SavedSequence(layout, sequence.length, sequence.ring_floor, pages, recent, sequence.reopened)
 
 
 def fill(sequence: Sequence, layers: Many[Layer], saved: SavedSequence, shared: list[int]) -> None:

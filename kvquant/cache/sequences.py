@@ -25,7 +25,7 @@ class PageList:
         return self.ids[self.first : length // PAGE]
 
 
-class Cut(NamedTuple):
+class ReopenedPage(NamedTuple):
     """The tokens before `length` in a page that a truncation cut, as it read them.
 
     They are quantized again when the page refills. The next cut starts from these, so that errors do not pile up.
@@ -41,7 +41,7 @@ class Sequence:
     lists: list[PageList]  # one per pool
     length: int = 0
     floor: int = 0  # the ring lacks tokens of the pages before this one; `ring_floor` brings it up to date
-    cuts: tuple[Cut, ...] = ()  # at most one a page, in order
+    reopened: tuple[ReopenedPage, ...] = ()  # at most one a page, in order
     quiet_until: int = 0  # growing to this length changes no page and no entry of the tables
     row: int = 0  # where its entries start in the page tables
     room: int = -1  # the length that its rows there can hold; -1 if it has none
@@ -52,19 +52,19 @@ class Sequence:
         return max(self.floor, pages_for(self.length - RING))
 
 
-class Mark:
+class Snapshot:
     """A sequence as it is now. Taking one costs no time per page, because no call changes a full page's entry."""
 
     __slots__ = "_fields", "_lists", "sequence"
 
     def __init__(self, sequence: Sequence) -> None:
         page = sequence.length // PAGE
-        self.sequence, self._fields = sequence, (sequence.length, sequence.floor, sequence.cuts)
+        self.sequence, self._fields = sequence, (sequence.length, sequence.floor, sequence.reopened)
         self._lists = [(pages.first, pages.ids[page : page + 1]) for pages in sequence.lists]
 
     def go_back(self) -> None:
         sequence = self.sequence
-        sequence.length, sequence.floor, sequence.cuts = self._fields
+        sequence.length, sequence.floor, sequence.reopened = self._fields
         sequence.quiet_until, page = 0, sequence.length // PAGE
         for pages, (first, open_page) in zip(sequence.lists, self._lists, strict=True):
             pages.first, pages.ids[page : page + 1] = first, open_page

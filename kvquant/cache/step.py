@@ -44,7 +44,7 @@ class Step:
         self, owner: Allocator, groups: list[LayerGroup], turns: list[Turn], device: torch.device, backend: str
     ) -> None:
         self.allocator, self.groups, self.layers, self._backend = owner, groups, turns, backend
-        self._lenders = [turn.owner for turn in turns if turn.last_reader != turn.index]
+        self._kv_sources = [turn.owner for turn in turns if turn.last_reader != turn.index]
         self.rows = TableRows(owner)
         self.journal = Journal(self.rows.rebuild)
         self.phase = IDLE
@@ -137,8 +137,8 @@ class Step:
         self._drop_lent()
 
     def _drop_lent(self) -> None:
-        for lender in self._lenders:
-            lender.lent = None
+        for kv_source in self._kv_sources:
+            kv_source.lent = None
 
     def _stop(self) -> None:
         """A graph replayed from here until the next step sees only padding. It may be repeated."""
@@ -173,9 +173,9 @@ class Step:
             slots = [sequence.slot for sequence in growth.sequences]
             rows = slots if self.rows.by_slot else [sequence.row for sequence in growth.sequences]
             for group in self.groups:
-                group.plan.fill(slots, growth.lengths, growth.counts, floors, append, rows, self.rows.reach)
+                group.plan.fill(slots, growth.lengths, growth.counts, floors, append, rows, self.rows.max_rows)
             self._reset_turns()
-            self._pages_due = self.groups[0].plan.fills_pages and not self.groups[0].plan.chunked
+            self._pages_due = self.groups[0].plan.fills_pages and not self.groups[0].plan.has_chunks
             self._growth, self._tokens, self._held = growth, growth.tokens, hold or graph
             self.phase, self.graphed = GRAPH if graph else TURNS, self.graphed or graph
 

@@ -31,6 +31,6 @@ def warm_up(backend: str, calls: list[LayerCall], like: Plan, return_lse: bool, 
         _, kv_heads, _, _, head_dim = storage.recent.shape
         q, k, v = (storage.recent.new_zeros(1, heads, head_dim) for heads in (q_heads, kv_heads, kv_heads))
         for schedule in _schedules(plan):
-            operations.attend(backend, (q, k, v), storage, schedule, options, return_lse, schedule.chunked, scratch)
+            operations.attend(backend, (q, k, v), storage, schedule, options, return_lse, schedule.has_chunks, scratch)
         backends.load(backend).widen(storage, plan.tensor, 0, 0, k.new_empty(2, kv_heads, PAGE, head_dim))
     operations.write_pages(backend, list({id(x.storage): x.storage for x in calls}.values()), plan.schedule)

@@ -44,7 +44,7 @@ def _read_model(name: str | None, shape: dict[str, str | None], tp: int) -> tupl
 def _describe_layer(layer: Attention) -> str:
     parts = [f"latent of {layer.latent}" if layer.latent else f"{layer.kv_heads} KV heads x {layer.key_dim}"]
     if layer.window:
-        parts.append(f"{'chunks' if layer.chunked else 'window'} of {layer.window:,}")
+        parts.append(f"{'chunks' if layer.aligned else 'window'} of {layer.window:,}")
     if layer.compressed:
         parts.append(f"a compressed key for each {layer.compressed.stride} tokens")
     if layer.indexer:

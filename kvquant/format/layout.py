@@ -138,7 +138,7 @@ class Header(IntEnum):
     TOKENS = 1  # rows of q from here on are padding
     UNITS = 2  # of decode work, which the workers share equally
     APPEND = 3  # 0 if the step only asks queries
-    REACH = 4  # rows of the page table that a sequence's entries may run on over
+    MAX_ROWS = 4  # rows of the page table that a sequence's entries may run on over
     CALLS = 5  # the kernels add 1 for each layer call that had a row for every token
 
 

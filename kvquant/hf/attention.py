@@ -14,8 +14,8 @@ from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from kvquant.hf.cache import QuantCache
-from kvquant.hf.deferred import plain, source_of
 from kvquant.hf.layers import QuantLayer
+from kvquant.hf.lazy import plain, source_of
 from kvquant.hf.masks import Mask, real_on_diagonal, shown_before
 
 _UNDERSTOOD = {"module", "query", "key", "value", "attention_mask", "dropout", "scaling", "softcap", "s_aux", "kwargs"}
@@ -95,7 +95,7 @@ def _obstacle(
     description = source_of(mask)
     if source_of(k) != (layer.owner, 0) or source_of(v) != (layer.owner, 1):
         return "the model changes its keys or values after caching them"
-    if not isinstance(description, Mask) or not description.is_causal(layer.pool.window, layer.pool.chunked):
+    if not isinstance(description, Mask) or not description.is_causal(layer.pool.window, layer.pool.aligned):
         return "the attention mask is not plainly causal"
     if layer.pool.current.obstacle:
         return layer.pool.current.obstacle
@@ -145,11 +145,11 @@ def attend(
         current.dense_calls += 1
     else:
         out = pool.attend(layer.index, queries, *new, kernel_options(kwargs))
-        if layer.lender is not None:
+        if layer.kv_source is not None:
             out = out[:, -q.shape[2] :].to(q.device)
         result = _NoGradient.apply(out, q, *new) if any(x.requires_grad for x in (q, *new)) else out, None
         cache.host_calls += 1
     current.attended(layer)
-    if cache.observer is not None and layer.lender is None:
+    if cache.observer is not None and layer.kv_source is None:
         return cache.observer.attended(module, q, mask, result[0], kwargs), *result[1:]
     return result

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvquant.cache.lease import Lease
+from kvquant.cache.static import StaticDecode
 from kvquant.hf.layers import QuantLayer
 from kvquant.hf.pool import BatchPool
 from kvquant.ops import devices
@@ -22,7 +22,7 @@ def sizes_of(pools: list[BatchPool]) -> list[Any]:
 class OnDevice:
     def __init__(self, pools: list[BatchPool], max_cache_len: int) -> None:
         self.sizes, self.batch, self.max_cache_len = sizes_of(pools), len(pools[0].rows), max_cache_len
-        self._pools, self._leases = pools, [Lease(pool.paged, self.batch) for pool in pools]
+        self._pools, self._leases = pools, [StaticDecode(pool.paged, self.batch) for pool in pools]
         device = pools[0].paged.device
         self.position = devices.allocate((), torch.int64, device)
         self._real = devices.allocate((self.batch, max_cache_len), torch.bool, device)  # with the positions to come

@@ -50,7 +50,7 @@ def _attention(
 
 def _mask(**arguments: Any) -> Tensor | None:
     serving = _thread.serving
-    return None if serving is not None and serving[1].traced is not None else Mask(arguments).deferred()
+    return None if serving is not None and serving[1].traced is not None else Mask(arguments).lazy()
 
 
 PreTrainedConfig.__getattribute__ = _attribute

@@ -19,21 +19,21 @@ class QuantLayer(CacheLayerMixin):
     supports_early_init = False
 
     def __init__(
-        self, number: int, pool: BatchPool, format: FormatSpec, stock: Any, lender: QuantLayer | None = None
+        self, number: int, pool: BatchPool, format: FormatSpec, stock: Any, kv_source: QuantLayer | None = None
     ) -> None:
         """`number` is the layer's in the model. `stock` is transformers' own, in case no page can hold its keys."""
         CacheLayerMixin.__init__(self)
-        self.number, self.pool, self.stock, self.lender = number, pool, stock, lender
-        self.index: int = pool.add_layer(format, None if lender is None else lender.index)
+        self.number, self.pool, self.stock, self.kv_source = number, pool, stock, kv_source
+        self.index: int = pool.add_layer(format, None if kv_source is None else kv_source.index)
         self.last_reader = number  # of its keys
         self.is_sliding = pool.window is not None
-        if lender is not None:
-            lender.last_reader = number
+        if kv_source is not None:
+            kv_source.last_reader = number
 
     @property
     def owner(self) -> QuantLayer:
         """The layer whose keys it reads."""
-        return self if self.lender is None else self.lender
+        return self if self.kv_source is None else self.kv_source
 
     def unquantized(self) -> Any:
         return self.stock

@@ -83,15 +83,15 @@ def make_cache(
     pools: dict[Any, BatchPool] = {}
     borrowers, others = {}, []
     for number, own_format in enumerate(formats):
-        chunked, lender = links.get(number, (False, None))
+        aligned, kv_source = links.get(number, (False, None))
         own = layers[number] if number < len(layers) else None
-        if lender is not None:
-            if isinstance(layers[lender], QuantLayer):
-                borrowers[number] = QuantLayer(number, layers[lender].pool, own_format, None, layers[lender])
+        if kv_source is not None:
+            if isinstance(layers[kv_source], QuantLayer):
+                borrowers[number] = QuantLayer(number, layers[kv_source].pool, own_format, None, layers[kv_source])
         elif type(own) in _OURS:
             window = getattr(own, "sliding_window", None)
-            pool = BatchPool(window, chunked and window is not None, max_cache_len, backend)
-            pool = pools.setdefault((devices.get(number), window, chunked, shapes.get(number)), pool)
+            pool = BatchPool(window, aligned and window is not None, max_cache_len, backend)
+            pool = pools.setdefault((devices.get(number), window, aligned, shapes.get(number)), pool)
             layers[number] = _OURS[type(own)](number, pool, own_format, own)
         elif isinstance(own, stock.DynamicLayer):
             others.append(number)

@@ -17,7 +17,7 @@ from transformers.masking_utils import (
     sliding_window_causal_mask_function,
 )
 
-from kvquant.hf.deferred import Deferred, source_of
+from kvquant.hf.lazy import LazyTensor, source_of
 
 HIDDEN = -1000.0  # people also hide a position with -1e4 or -1e9
 
@@ -52,9 +52,9 @@ class Mask:
         rows = {"q_length": self._arguments["q_length"] - dropped, "q_offset": self._arguments["q_offset"] + dropped}
         return Mask(self._arguments | rows | {"allow_is_causal_skip": False})
 
-    def deferred(self) -> Tensor:
+    def lazy(self) -> Tensor:
         shape = self._arguments["batch_size"], 1, self._arguments["q_length"], self._arguments["kv_length"]
-        return _DeferredMask(self, self.build, shape, torch.bool, self._arguments.get("device", "cpu"))
+        return _LazyMask(self, self.build, shape, torch.bool, self._arguments.get("device", "cpu"))
 
     @cached_property
     def for_eager(self) -> Tensor:
@@ -71,33 +71,33 @@ class Mask:
         padding = self._arguments.get("attention_mask")
         return None if padding is None else padding.bool().cpu().numpy()
 
-    def _causal_function(self, window: int | None, chunked: bool) -> Any:
+    def _causal_function(self, window: int | None, aligned: bool) -> Any:
         if window is None:
             return causal_mask_function
-        if not chunked:
+        if not aligned:
             return sliding_window_causal_mask_function(window)
         real = np.ones((self._arguments["batch_size"], 1), bool) if self.real is None else self.real
         left_padding = torch.from_numpy((real.cumsum(1) == 0).sum(1))
         return chunked_causal_mask_function(window, left_padding.to(self._arguments.get("device", "cpu")))
 
-    def is_causal(self, window: int | None, chunked: bool) -> bool:
+    def is_causal(self, window: int | None, aligned: bool) -> bool:
         """Within a sliding window, or within fixed chunks that start at each row's first token."""
-        if (window, chunked) not in self._causal:
-            expected = self._causal_function(window, chunked)
+        if (window, aligned) not in self._causal:
+            expected = self._causal_function(window, aligned)
             same = _same_closure(self._arguments.get("mask_function", causal_mask_function), expected)
             same = same or torch.equal(self.build(), self.build(mask_function=expected, use_vmap=False))
-            self._causal[window, chunked] = same
-        return self._causal[window, chunked]
+            self._causal[window, aligned] = same
+        return self._causal[window, aligned]
 
 
-class _DeferredMask(Deferred):
+class _LazyMask(LazyTensor):
     def __getitem__(self, index: Any) -> Tensor:
         """Gemma 4 keeps only the last queries for the layers that read another's keys. That must not build it."""
         everything = slice(None)
         match index:
             case (batch, heads, slice(start=int(start), stop=None, step=None), keys) if start <= 0:
                 if source_of(self) and all(isinstance(x, slice) and x == everything for x in (batch, heads, keys)):
-                    return self.source.of_last(-start).deferred() if start else self
+                    return self.source.of_last(-start).lazy() if start else self
         return self.built()[index]
 
 

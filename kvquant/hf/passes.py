@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kvquant.hf.deferred import Deferred
 from kvquant.hf.layers import QuantLayer
+from kvquant.hf.lazy import LazyTensor
 from kvquant.hf.pool import BatchPool, PoolPass
 
 
@@ -43,8 +43,8 @@ class ForwardPass:
             return both[which]
 
         return (
-            Deferred((layer, 0), lambda: dense(0), shape, k.dtype, k.device),
-            Deferred((layer, 1), lambda: dense(1), shape, v.dtype, v.device),
+            LazyTensor((layer, 0), lambda: dense(0), shape, k.dtype, k.device),
+            LazyTensor((layer, 1), lambda: dense(1), shape, v.dtype, v.device),
         )
 
     def all_queries(self, layer: QuantLayer, q: Tensor) -> Tensor:
@@ -52,11 +52,11 @@ class ForwardPass:
 
         That other layer's fill the gap, so that its pages are still rounded for real queries.
         """
-        if layer.lender is None:
+        if layer.kv_source is None:
             if layer.last_reader != layer.number:
                 self._lenders_queries[layer] = q
             return q
-        lenders = self._lenders_queries[layer.lender]
+        lenders = self._lenders_queries[layer.kv_source]
         missing = lenders.shape[2] - q.shape[2]
         return torch.cat([lenders[:, :, :missing].to(q), q], 2) if missing else q
 

@@ -33,9 +33,9 @@ class PoolPass:
 class BatchPool:
     """The layers that have one shape, window and device. Padding is never stored: it would distort a page's scales."""
 
-    def __init__(self, window: int | None, chunked: bool, max_cache_len: int | None, backend: str | None) -> None:
-        """With `chunked`, the window is a fixed chunk of positions."""
-        self.window, self.chunked, self.max_cache_len, self._backend = window, chunked, max_cache_len, backend
+    def __init__(self, window: int | None, aligned: bool, max_cache_len: int | None, backend: str | None) -> None:
+        """With `aligned`, the window is a fixed chunk of positions."""
+        self.window, self.aligned, self.max_cache_len, self._backend = window, aligned, max_cache_len, backend
         self.formats: list[FormatSpec] = []
         self.reads_from: list[int | None] = []
         self.cache: PagedQuantCache | None = None
@@ -94,8 +94,8 @@ class BatchPool:
             max_tokens=int(real.sum()) + PAGE * batch if self.max_cache_len is None else batch * self.max_cache_len,
             max_seqs=batch,
             max_context=self._context,
-            window=None if self.chunked else self.window,
-            attention_chunk=self.window if self.chunked else None,
+            window=None if self.aligned else self.window,
+            attention_chunk=self.window if self.aligned else None,
             reads_from=self.reads_from,
             max_rollback=self.rollback,
             dtype=like.dtype,
@@ -174,7 +174,7 @@ class BatchPool:
         """Why the kernels cannot serve a step with these `new` positions."""
         if self._window_counts_padding(new):
             return "there is padding after the first token, inside a sliding window or a chunk"
-        if not new[:, -1].all() and any(lender is not None for lender in self.reads_from):
+        if not new[:, -1].all() and any(kv_source is not None for kv_source in self.reads_from):
             return "a row ends in padding, and some layers read another layer's keys"
         return None
 
@@ -185,7 +185,7 @@ class BatchPool:
         """
         if self.window is None:
             return False
-        near = np.concatenate([self.real if self.chunked else self.real[:, -self.window :], new], 1)
+        near = np.concatenate([self.real if self.aligned else self.real[:, -self.window :], new], 1)
         if near.all():
             return False
         started = np.logical_or.accumulate(np.concatenate([self.real, new], 1), 1)

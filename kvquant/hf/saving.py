@@ -19,7 +19,7 @@ from torch import Tensor
 from kvquant.cache import files, saved
 from kvquant.cache.files import FilePath
 from kvquant.cache.saved import SavedSequence
-from kvquant.cache.sequences import Cut
+from kvquant.cache.sequences import ReopenedPage
 from kvquant.format import checks
 from kvquant.hf.cache import QuantCache
 from kvquant.hf.layers import HybridLayer, QuantLayer
@@ -82,25 +82,25 @@ def _unpack(value: Any, tensors: dict[str, Tensor], device: torch.device) -> Any
 
 
 def _owners(cache: QuantCache, pool: BatchPool) -> list[QuantLayer]:
-    return [layer for layer in cache.readers.values() if layer.pool is pool and layer.lender is None]
+    return [layer for layer in cache.readers.values() if layer.pool is pool and layer.kv_source is None]
 
 
 def _one_layer(sequence: SavedSequence, i: int) -> SavedSequence:
     layout = {key: value[i : i + 1] if isinstance(value, list) else value for key, value in sequence.layout.items()}
-    cuts = tuple(Cut(cut.length, cut.tokens[i : i + 1]) for cut in sequence.cuts)
+    cuts = tuple(ReopenedPage(cut.length, cut.tokens[i : i + 1]) for cut in sequence.reopened)
     pages, recent = sequence.pages[i : i + 1], sequence.recent[i : i + 1]
-    return replace(sequence, layout=layout | {"num_layers": 1}, pages=pages, recent=recent, cuts=cuts)
+    return replace(sequence, layout=layout | {"num_layers": 1}, pages=pages, recent=recent, reopened=cuts)
 
 
 def _joined(layers: list[SavedSequence]) -> SavedSequence:
     lists = {key: [x.layout[key][0] for x in layers] for key in ("format", "window")}
-    alike = zip(*(x.cuts for x in layers), strict=True)
+    alike = zip(*(x.reopened for x in layers), strict=True)
     return replace(
         layers[0],
         layout=layers[0].layout | lists | {"num_layers": len(layers)},
         pages=[x.pages[0] for x in layers],
         recent=[x.recent[0] for x in layers],
-        cuts=tuple(Cut(cuts[0].length, tuple(cut.tokens[0] for cut in cuts)) for cuts in alike),
+        reopened=tuple(ReopenedPage(cuts[0].length, tuple(cut.tokens[0] for cut in cuts)) for cuts in alike),
     )
 
 

@@ -72,7 +72,7 @@ def attend(
         batches = chunks.choose(name, out, storage.pages.shape[1], schedule.chunks)
     if batches:
         some_left, shortest = sum(map(len, batches)) < len(schedule.chunks), min(x[0].tokens for x in batches)
-        backend.attend(inputs, storage, schedule._replace(chunked=some_left, longest=shortest - 1), options, results)
+        backend.attend(inputs, storage, schedule._replace(has_chunks=some_left, longest=shortest - 1), options, results)
         chunks.attend(backend, inputs, storage, schedule.plan, batches, options.scale, out, workspace)
     else:
         backend.attend(inputs, storage, schedule, options, results)

@@ -44,14 +44,14 @@ class Entry(NamedTuple):
     paged: int
     unit: int
     table_row: int
-    reach: int  # from the plan's header
+    max_rows: int  # from the plan's header
 
     def slot_in(self, storage: Storage) -> int:
         return self.slot if storage.rings is None else int(storage.rings[self.table_row])
 
     def pages_in(self, table: Tensor) -> Tensor:
         """The sequence's part of the page table."""
-        return table[self.table_row : self.table_row + self.reach].view(-1)
+        return table[self.table_row : self.table_row + self.max_rows].view(-1)
 
 
 class Chunk(NamedTuple):
@@ -84,7 +84,7 @@ class Schedule(NamedTuple):
     plan: Tensor  # int32 [rows, PLAN_WIDTH]
     workers: int  # the most that may share the short tasks
     task_tokens: int  # in the largest short task
-    chunked: bool  # whether to attend for chunks too
+    has_chunks: bool  # whether to attend for chunks too
     settings: Settings | None = None  # instead of the card's own
     tasks: int | None = None
     chunks: Sequence[Chunk] = ()
@@ -93,7 +93,7 @@ class Schedule(NamedTuple):
     def most_tasks(self, rows: int, slots: int) -> int:
         if self.tasks is not None:
             return self.tasks
-        return min(rows, slots if self.task_tokens == 1 and not self.chunked else len(self.plan) - 2)
+        return min(rows, slots if self.task_tokens == 1 and not self.has_chunks else len(self.plan) - 2)
 
 
 class Options(NamedTuple):

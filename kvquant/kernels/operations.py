@@ -108,17 +108,17 @@ def flatten(backend: str, storage: Storage, schedule: Schedule) -> tuple[Any, ..
     tensors = storage.pages, storage.recent, storage.rings, storage.table, schedule.plan
     chosen = None if schedule.settings is None else settings.to_numbers(schedule.settings)
     formats = storage.record.keys.name, storage.record.values.name
-    return *tensors, schedule.workers, schedule.task_tokens, schedule.chunked, chosen, *formats, backend
+    return *tensors, schedule.workers, schedule.task_tokens, schedule.has_chunks, chosen, *formats, backend
 
 
 def _unflatten(
     pages: Tensor, recent: Tensor, rings: Tensor | None, table: Tensor, *rest: Any
 ) -> tuple[str, Storage, Schedule]:
-    plan, workers, task_tokens, chunked, chosen, keys, values, backend = rest
+    plan, workers, task_tokens, has_chunks, chosen, keys, values, backend = rest
     if not (is_aligned(pages) and is_aligned(recent)):  # tracing cannot check this
         raise ValueError(f"pages and recent must start at a multiple of {ALIGNMENT} bytes, got views that do not")
     storage = Storage(pages, recent, table, record_layout(recent.shape[-1], keys, values, recent.element_size()), rings)
-    return backend, storage, Schedule(plan, workers, task_tokens, chunked, chosen and settings.from_numbers(chosen))
+    return backend, storage, Schedule(plan, workers, task_tokens, has_chunks, chosen and settings.from_numbers(chosen))
 
 
 def _fake_attend(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
@@ -154,8 +154,8 @@ def _write_pages(pages: list[Tensor], recent: list[Tensor], rings: list[Tensor |
 
 
 _SHARED_SCHEMA = (
-    "Tensor table, Tensor(c!) plan, int workers, int task_tokens, bool chunked, int[]? settings, str keys, str values,"
-    " str backend"
+    "Tensor table, Tensor(c!) plan, int workers, int task_tokens, bool has_chunks, int[]? settings,"
+    " str keys, str values, str backend"
 )
 _LAYER_SCHEMA = f"Tensor(a!) pages, Tensor(b!) recent, Tensor? rings, {_SHARED_SCHEMA}"
 # Library.define costs about 2 us a call, against 20 to 35 us for a mutating custom_op.

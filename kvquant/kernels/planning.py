@@ -22,7 +22,7 @@ from kvquant.format.layout import (
 
 Numbers = Any  # an array with an entry for each task
 _SLOT, _LENGTH, _COUNT, _OFFSET, _ROW, _FIRST_PAGE, _PAGED, _UNIT, _TABLE_ROW = map(int, Column)
-_KNOWN_HERE = slice(Header.TASKS, Header.REACH + 1)
+_KNOWN_HERE = slice(Header.TASKS, Header.MAX_ROWS + 1)
 
 
 def divide(
@@ -50,7 +50,7 @@ def tasks_of(count: Numbers) -> Numbers:
 
 
 def make_rows(
-    sequences: NDArray[np.int32], decoding: bool, append: bool, reach: int, window: int | None, aligned: bool
+    sequences: NDArray[np.int32], decoding: bool, append: bool, max_rows: int, window: int | None, aligned: bool
 ) -> NDArray[np.int32]:
     """The header, a row for each task and the closing row. With `decoding`, every count is known to be 1.
 
@@ -73,7 +73,7 @@ def make_rows(
     columns[_OFFSET], columns[_FIRST_PAGE], columns[_PAGED] = offset, first_page, paged
     np.add.accumulate(tokens, out=plan[2:, _ROW])
     np.add.accumulate(units if decoding else units * (count <= SHORT_STEP), out=plan[2:, _UNIT])
-    plan[0, _KNOWN_HERE] = len(slot), plan[-1, _ROW], plan[-1, _UNIT], append, reach
+    plan[0, _KNOWN_HERE] = len(slot), plan[-1, _ROW], plan[-1, _UNIT], append, max_rows
     return plan
 
 

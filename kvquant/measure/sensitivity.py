@@ -64,7 +64,7 @@ def _added_kl(
     """For each format, summed over the positions from `first` on. The real cache decodes as it does when scoring."""
     tokens, heads, head_dim = traffic.inputs[1].shape
     where: dict[str, Any] = {"dtype": traffic.inputs[1].dtype, "device": gradient.device, "backend": backend}
-    where["attention_chunk" if pool.chunked else "window"] = pool.window
+    where["attention_chunk" if pool.aligned else "window"] = pool.window
     cache = PagedQuantCache(len(formats), heads, head_dim, list(formats), max_tokens=tokens, **where)
     seq, total = cache.add_sequence(), gradient.new_zeros(len(formats), dtype=torch.float32)
     for start, end in pairwise(step_edges(first, tokens, False)):

@@ -25,7 +25,7 @@ class Attention:
     key_dim: int
     value_dim: int
     window: int | None = None
-    chunked: bool = False  # the window is a fixed chunk of positions, not a sliding one
+    aligned: bool = False  # the window is a fixed chunk of positions, not a sliding one
     latent: int | None = None  # latent attention caches this many numbers a token, for all heads
     index: int = 0  # its number among all the model's layers
     reads_from: int | None = None  # the position in `Architecture.layers` of the layer whose keys it reads
@@ -141,8 +141,8 @@ class Architecture:
             "num_layers": len(self.layers),
             "num_kv_heads": [layer.kv_heads for layer in self.layers],
             "head_dim": [layer.key_dim for layer in self.layers],
-            "window": [None if layer.chunked else layer.window for layer in self.layers],
-            "attention_chunk": [layer.window if layer.chunked else None for layer in self.layers],
+            "window": [None if layer.aligned else layer.window for layer in self.layers],
+            "attention_chunk": [layer.window if layer.aligned else None for layer in self.layers],
             "reads_from": [layer.reads_from for layer in self.layers],
         }
 

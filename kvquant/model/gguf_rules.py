@@ -64,14 +64,14 @@ def _latent(keys: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _layer_type(parts: set[str], has_heads: bool, reach: str) -> str:
+def _layer_type(parts: set[str], has_heads: bool, layer_type: str) -> str:
     """`parts` are the names of the layer's tensors. A hybrid's metadata may give heads to its recurrent layers too."""
     recurrent = any(part.startswith(("ssm_", "shortconv")) for part in parts)
     if recurrent:
         return "hybrid" if has_heads and "attn_output" in parts else "linear_attention"
     if not has_heads:
         return "mlp"
-    return "indexed_attention" if "indexer" in parts else reach
+    return "indexed_attention" if "indexer" in parts else layer_type
 
 
 def config_of(metadata: dict[str, Any], tensor_names: frozenset[str]) -> tuple[PlainConfig, tuple[str, ...]]:
@@ -87,9 +87,9 @@ def config_of(metadata: dict[str, Any], tensor_names: frozenset[str]) -> tuple[P
     count = size({"block_count": blocks - optional(stated, "num_nextn_predict_layers")}, "block_count")
     keys["num_nextn_predict_layers"] = blocks - count
 
-    sliding, reach, notes = _sliding(keys, architecture, count), SLIDING, []
+    sliding, layer_type, notes = _sliding(keys, architecture, count), SLIDING, []
     if architecture in CHUNKS and stated.get("sliding_window") != 0:
-        stated["attention_chunk_size"], reach = CHUNKS[architecture], CHUNKED
+        stated["attention_chunk_size"], layer_type = CHUNKS[architecture], CHUNKED
     elif not stated.get("sliding_window"):
         sliding = None
     elif sliding is None:
@@ -102,7 +102,7 @@ def config_of(metadata: dict[str, Any], tensor_names: frozenset[str]) -> tuple[P
     heads = _per_layer(keys, "attention_head_count", count)
     kv_heads = _per_layer(keys, "attention_head_count_kv", count)
     types = [
-        _layer_type(parts[i], bool(heads[i]) and kv_heads[i] != 0, reach if sliding and sliding[i] else FULL)
+        _layer_type(parts[i], bool(heads[i]) and kv_heads[i] != 0, layer_type if sliding and sliding[i] else FULL)
         for i in range(count)
     ]
     stated |= {

@@ -33,7 +33,7 @@ TYPE_LISTS = "layer_types", "layers_block_type", "attention_layers"
 
 
 class Kind(NamedTuple):
-    reach: str | None  # FULL, SLIDING or CHUNKED, or None without attention
+    layer_type: str | None  # FULL, SLIDING or CHUNKED, or None without attention
     recurrent: bool = False  # it keeps a state of fixed size
     indexed: bool = False  # an indexer chooses the tokens that it attends to
 
@@ -119,7 +119,7 @@ def layer_kinds(config: Any, layers: list[Any]) -> list[Kind]:
     return kinds
 
 
-def lenders(config: Any, kinds: list[Any]) -> dict[int, int | None]:
+def kv_sources(config: Any, kinds: list[Any]) -> dict[int, int | None]:
     """For each layer that reads another's keys, that layer's number, or None if the model has no such layer."""
     count = len(kinds)
     if sources := listed(config, "kv_source_layers", length=count):
@@ -143,7 +143,7 @@ def lenders(config: Any, kinds: list[Any]) -> dict[int, int | None]:
 def _names(kind: Kind, *names: str) -> tuple[str, ...]:
     """Sliding layers may have sizes of their own, which win."""
     own = f"swa_{names[0]}", f"attention_other_setting.{names[0]}"
-    return (*own, *names) if kind.reach == SLIDING else names
+    return (*own, *names) if kind.layer_type == SLIDING else names
 
 
 def _size(config: Any, kind: Kind, *names: str, default: int | None = None) -> int:
@@ -193,8 +193,8 @@ def attention_of(config: Any, kind: Kind, index: int) -> Attention:
     """The layer numbered `index`, as if it had keys of its own."""
     q_heads = whole(Q_HEADS[0], _size(config, kind, *Q_HEADS), 1, checks.MAX_HEADS)
     window = None
-    if kind.reach != FULL:
-        window = size(config, "attention_chunk_size") if kind.reach == CHUNKED else size(config, *WINDOW)
+    if kind.layer_type != FULL:
+        window = size(config, "attention_chunk_size") if kind.layer_type == CHUNKED else size(config, *WINDOW)
 
     latent = None
     if first(config, "kv_lora_rank"):
@@ -207,7 +207,7 @@ def attention_of(config: Any, kind: Kind, index: int) -> Attention:
         key_dim = _size(config, kind, *HEAD_DIM, default=0) or whole("head_dim", size(config, *HIDDEN) // q_heads)
         value_dim = _size(config, kind, "v_head_dim", default=key_dim)
         kv_heads = _kv_heads(config, kind, q_heads)
-        if kind.reach == SLIDING and value_dim != key_dim and not hasattr(config, "swa_num_key_value_heads"):
+        if kind.layer_type == SLIDING and value_dim != key_dim and not hasattr(config, "swa_num_key_value_heads"):
             raise not_understood(config, "its sliding layers have a shape of their own, which it does not state")
     if q_heads % kv_heads:
         raise ValueError(f"the config's {q_heads} query heads must be a multiple of its KV heads, got {kv_heads}")
@@ -217,9 +217,9 @@ def attention_of(config: Any, kind: Kind, index: int) -> Attention:
         latent = kv_heads * key_dim
     compressed = Extra(kv_heads * key_dim, compression) if compression else None
     indexer = _indexer(config, kind, index, compression)
-    chunked = kind.reach == CHUNKED
+    aligned = kind.layer_type == CHUNKED
     return Attention(
-        q_heads, kv_heads, key_dim, value_dim, window, chunked, latent, index, indexer=indexer, compressed=compressed
+        q_heads, kv_heads, key_dim, value_dim, window, aligned, latent, index, indexer=indexer, compressed=compressed
     )
 
 
@@ -290,19 +290,19 @@ def _check_understood(whole: Any, config: Any) -> None:
 
 
 def _attention_layers(config: Any, per_layer: list[Any], kinds: list[Kind]) -> tuple[Attention, ...]:
-    lender_of = lenders(config, kinds)
+    kv_source_of = kv_sources(config, kinds)
     layers: list[Attention] = []
     positions: dict[int | None, int] = {}  # of the layers with keys of their own, by their number in the model
     for index, kind in enumerate(kinds):
-        if kind.reach is None:
+        if kind.layer_type is None:
             continue
         layer = attention_of(per_layer[index], kind, index)
-        if index not in lender_of:
+        if index not in kv_source_of:
             positions[index] = len(layers)
-        elif lender_of[index] in positions:
-            position = positions[lender_of[index]]
-            lender = layers[position]
-            layer = replace(lender, q_heads=layer.q_heads, index=index, indexer=layer.indexer, reads_from=position)
+        elif kv_source_of[index] in positions:
+            position = positions[kv_source_of[index]]
+            kv_source = layers[position]
+            layer = replace(kv_source, q_heads=layer.q_heads, index=index, indexer=layer.indexer, reads_from=position)
         else:
             raise not_understood(config, f"its layer {index} reads keys that no earlier layer makes")
         layers.append(layer)
@@ -315,7 +315,7 @@ def _state(per_layer: list[Any], kinds: list[Kind]) -> tuple[int, tuple[str, ...
     for layer, kind in zip(per_layer, kinds, strict=True):
         if not kind.recurrent:
             continue
-        if shape := recurrent_shape(layer, beside_attention=kind.reach is not None):
+        if shape := recurrent_shape(layer, beside_attention=kind.layer_type is not None):
             total += state_bytes(layer, shape)
         else:
             unknown += 1
@@ -393,15 +393,15 @@ def read_architecture(source: Any) -> Architecture:
 
 
 def layer_links(config: Any) -> dict[int, tuple[bool, int | None]]:
-    """For each layer's number: whether its attention is chunked, and the number of the layer whose keys it reads.
+    """For each layer's number: whether it has an attention chunk, and the number of the layer whose keys it reads.
 
-    `config` is a transformers text config. It is never refused: layers of unknown types are neither chunked nor
-    readers, and a config that states no layers gives an empty dict.
+    `config` is a transformers text config. It is never refused: layers of unknown types have neither,
+    and a config that states no layers gives an empty dict.
     """
-    reaches = first(config, *TYPE_LISTS)
+    types = first(config, *TYPE_LISTS)
     try:
-        reaches = reaches or [kind.reach for kind in layers_of(config)[1]]
-        lender_of = lenders(config, reaches)
+        types = types or [kind.layer_type for kind in layers_of(config)[1]]
+        kv_source_of = kv_sources(config, types)
     except (ValueError, NotImplementedError):
-        lender_of = {}
-    return {index: (reach == CHUNKED, lender_of.get(index)) for index, reach in enumerate(reaches or ())}
+        kv_source_of = {}
+    return {index: (layer_type == CHUNKED, kv_source_of.get(index)) for index, layer_type in enumerate(types or ())}

@@ -58,7 +58,7 @@ class Plan:
             self.tensor = torch.zeros(plan_rows(max_seqs), PLAN_WIDTH, dtype=torch.int32, device=device)
         self.decode_schedule = Schedule(self.tensor, workers, 1, False, settings)
         self.tokens, self.append = 0, True
-        self.decoding, self.task_tokens, self.chunked = True, 1, False
+        self.decoding, self.task_tokens, self.has_chunks = True, 1, False
         self.tasks = 0
         self.chunks: Sequence[Chunk] = ()
         self.fills_pages = False
@@ -84,7 +84,7 @@ class Plan:
             return self.decode_schedule
         if torch.compiler.is_compiling():
             return Schedule(self.tensor, self.workers, TASK_TOKENS, True, self.settings)  # serves any plan
-        schedule = Schedule(self.tensor, self.workers, self.task_tokens, self.chunked, self.settings)
+        schedule = Schedule(self.tensor, self.workers, self.task_tokens, self.has_chunks, self.settings)
         if self._exact and self.tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             return schedule
         return schedule._replace(tasks=self.tasks, chunks=self.chunks)
@@ -102,7 +102,7 @@ class Plan:
         floors: Sequence[int],
         append: bool,
         table_rows: Sequence[int] | None = None,
-        reach: int = 1,
+        max_rows: int = 1,
     ) -> None:
         """Plan a step from arguments that are known to be valid. By default a sequence's table row is its slot."""
         rows_of_table = slots if table_rows is None else table_rows
@@ -110,7 +110,7 @@ class Plan:
         sequences = np.ndarray((5, len(counts)), np.int32, packed)  # twice as fast as np.array
         self.tokens, self.append = sum(counts), append
         self.decoding = self.tokens == len(counts)
-        rows = planning.make_rows(sequences, self.decoding, append, reach, self.window, self.aligned)
+        rows = planning.make_rows(sequences, self.decoding, append, max_rows, self.window, self.aligned)
         self._describe(sequences[1], sequences[2])
         self.tensor[: len(rows)].copy_(staged(rows, self.tensor.device), non_blocking=True)
 
@@ -119,12 +119,12 @@ class Plan:
         self._exact = True
         self.fills_pages = self.append and bool(np.count_nonzero((length ^ (length + count)) >= PAGE))
         if self.decoding:
-            self.task_tokens, self.chunked, self.tasks, self.chunks = 1, False, len(count), ()
+            self.task_tokens, self.has_chunks, self.tasks, self.chunks = 1, False, len(count), ()
             return
         short, tasks = count <= SHORT_STEP, planning.tasks_of(count)
-        self.task_tokens, self.chunked = _task_tokens(int(count.max(initial=0, where=short))), not short.all()
+        self.task_tokens, self.has_chunks = _task_tokens(int(count.max(initial=0, where=short))), not short.all()
         self.tasks, self.chunks = int(tasks.sum()), ()
-        if self.chunked and self.append:
+        if self.has_chunks and self.append:
             columns = np.stack([tasks.cumsum() - tasks, length, count, count.cumsum() - count], 1)
             self.chunks = list(map(Chunk._make, columns[~short].tolist()))
 
@@ -134,7 +134,7 @@ class Plan:
         self.tokens, self.append, self.decoding = 0, True, batch.max_count == 1
         if known is None or self.decoding:
             most = min(batch.max_count, SHORT_STEP)
-            self.task_tokens, self.chunked = _task_tokens(most), batch.max_count > SHORT_STEP
+            self.task_tokens, self.has_chunks = _task_tokens(most), batch.max_count > SHORT_STEP
             self.tasks, self.chunks = len(batch.slots) * -(-most // TASK_TOKENS), ()
             self._exact = False
         else:

@@ -63,7 +63,7 @@ def attend(
         if scratch.numel() * 4 >= layer.recent.numel() // len(layer.recent) * q.element_size():  # it holds a page
             workspace = lambda wanted: scratch.view(-1).view(torch.uint8)  # noqa: E731
     schedule = plan.schedule
-    writes = not lend and (schedule.chunked or not defer_pages)
+    writes = not lend and (schedule.has_chunks or not defer_pages)
     return operations.attend(backend, (q, k, v), layer, schedule, options, return_lse, writes, scratch, workspace, out)
 
 

@@ -15,7 +15,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from kvquant import ops
 from kvquant.vllm import blocks, refusals, rings
 from kvquant.vllm.crews import Crew
-from kvquant.vllm.steps import Step
+from kvquant.vllm.metadata import Metadata
 
 logger = init_logger("vllm.kvquant")
 
@@ -113,7 +113,7 @@ class Attention(AttentionImpl):
         key: Tensor | None,
         value: Tensor | None,
         kv_cache: Tensor,
-        attn_metadata: Step | None,
+        attn_metadata: Metadata | None,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,

@@ -18,7 +18,7 @@ from kvquant.format.layout import PAGE
 from kvquant.vllm import refusals
 from kvquant.vllm.attention import Attention
 from kvquant.vllm.blocks import InBlocks
-from kvquant.vllm.steps import StepBuilder
+from kvquant.vllm.metadata import MetadataBuilder
 
 
 class _Backend(InBlocks):
@@ -33,8 +33,8 @@ class _Backend(InBlocks):
         return Attention
 
     @staticmethod
-    def get_builder_cls() -> type[StepBuilder]:
-        return StepBuilder
+    def get_builder_cls() -> type[MetadataBuilder]:
+        return MetadataBuilder
 
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:

@@ -13,8 +13,8 @@ from kvquant.cache import warming
 from kvquant.format.layout import PAGE
 from kvquant.kernels import backends
 from kvquant.ops.plan import parse_options
+from kvquant.vllm.metadata import Metadata
 from kvquant.vllm.rings import SUFFIX
-from kvquant.vllm.steps import Step
 
 if TYPE_CHECKING:
     from kvquant.vllm.attention import Attention
@@ -52,7 +52,7 @@ class _Table:
 class _RingBlocks:
     """Each request's block of rings, for each layer. In a hybrid model a block may have room for only one layer's."""
 
-    def __init__(self, owners: list[Attention], steps: dict[str, Step], max_seqs: int) -> None:
+    def __init__(self, owners: list[Attention], steps: dict[str, Metadata], max_seqs: int) -> None:
         names = {x: x.layer.layer_name + SUFFIX for x in owners}
         places = {x: steps[name].table.data_ptr() for x, name in names.items()}
         self._names = list({places[x]: name for x, name in names.items()}.values())  # one of each table
@@ -60,7 +60,7 @@ class _RingBlocks:
         rows = dict(zip(dict.fromkeys(places.values()), self._numbers[:, :max_seqs], strict=True))
         self.of = {x: rows[place] if len(rows) > 1 else None for x, place in places.items()}
 
-    def update(self, steps: dict[str, Step], requests: int) -> Tensor:
+    def update(self, steps: dict[str, Metadata], requests: int) -> Tensor:
         """Returns the first layer's."""
         columns = [steps[name].table[:requests, 0] for name in self._names]
         if len(columns) > 1:
@@ -71,7 +71,7 @@ class _RingBlocks:
 class Crew:
     """Its first layer plans the step, and its last quantizes the pages that decoding has filled, for all of them."""
 
-    def __init__(self, members: list[Attention], steps: dict[str, Step]) -> None:
+    def __init__(self, members: list[Attention], steps: dict[str, Metadata]) -> None:
         """`members` are in the order of their calls, and have one shape and one window."""
         first, owners = members[0], [x for x in members if x.owner is x]
         step = steps[first.layer.layer_name]
@@ -103,7 +103,7 @@ class Crew:
             calls.append(warming.LayerCall(self.layers[x.owner], x.num_heads, parse_options(q, self.plan, **x.options)))
         warming.warm_up(backends.choose(None, self.scratch.device), calls, self.plan, False, self.scratch)
 
-    def begin(self, step: Step, steps: dict[str, Step]) -> None:
+    def begin(self, step: Metadata, steps: dict[str, Metadata]) -> None:
         if step.table.data_ptr() != self._table.blocks.data_ptr():
             raise RuntimeError("kvquant needs vLLM's block table to stay in one place, but it has moved")
         requests = len(step.ends)
@@ -121,5 +121,5 @@ class Crew:
 
     def finish(self) -> None:
         """In a step with a chunk, each layer has written its own."""
-        if not self.plan.chunked:
+        if not self.plan.has_chunks:
             ops.write_pages(list(self.layers.values()), self.plan)

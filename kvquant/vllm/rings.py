@@ -11,7 +11,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 
 from kvquant import ops
 from kvquant.vllm.blocks import MARK_BYTES, InBlocks, RingManager
-from kvquant.vllm.steps import StepBuilder
+from kvquant.vllm.metadata import MetadataBuilder
 
 SUFFIX = ".kvquant_ring"
 
@@ -26,8 +26,8 @@ class RingBackend(InBlocks):
         raise NotImplementedError("a ring computes nothing")
 
     @staticmethod
-    def get_builder_cls() -> type[StepBuilder]:
-        return StepBuilder
+    def get_builder_cls() -> type[MetadataBuilder]:
+        return MetadataBuilder
 
 
 class Ring(torch.nn.Module, AttentionLayerBase):

@@ -58,4 +58,4 @@ def test_cuts_go_with_the_pages_that_a_window_drops():
     for _ in range(30):
         store(cache, seq, *qkv(cache, 250)[1:])
         cache.truncate(seq, cache.length(seq) - 150)
-    assert 0 < len(cache.offload(seq).cuts) <= 2
+    assert 0 < len(cache.offload(seq).reopened) <= 2

@@ -213,8 +213,8 @@ def test_another_models_sequence_is_refused(tmp_path):
 def test_cuts_that_do_not_fit_their_sequence_are_refused(cache, path):
     cache.truncate(seq := add(cache, *qkv(cache, 180)[1:]), 60)
     good = cache.offload(seq)
-    (cut,) = good.cuts
+    (cut,) = good.reopened
     for cuts in (cut, cut), (cut._replace(length=124),), (cut._replace(tokens=[x.float() for x in cut.tokens]),):
-        saved.write(replace(good, cuts=cuts), path)
+        saved.write(replace(good, reopened=cuts), path)
         with pytest.raises(ValueError, match="is damaged"):
             cache.load(path)

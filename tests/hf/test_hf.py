@@ -11,7 +11,7 @@ from transformers import DynamicCache
 
 from kvquant import PagedQuantCache
 from kvquant.hf import make_cache, making
-from kvquant.hf.deferred import Deferred
+from kvquant.hf.lazy import LazyTensor
 
 pytestmark = pytest.mark.filterwarnings("error:kvquant")
 
@@ -57,7 +57,7 @@ def test_a_left_padded_batch_never_builds_a_dense_cache_or_mask(kind, monkeypatc
     model, ids = tiny(kind), tokens(3, 252)
     mask = (torch.arange(252, device=DEVICE) >= torch.tensor([[0], [17], [200]], device=DEVICE)).long()
     before = model(ids[:1]).logits
-    monkeypatch.setattr(Deferred, "built", lambda self: pytest.fail("a deferred tensor was built"))
+    monkeypatch.setattr(LazyTensor, "built", lambda self: pytest.fail("a lazy tensor was built"))
     cache = make_cache(model)
     assert_generates_like_eager(model, cache, ids * mask, mask)
     assert cache.memory().codes_bytes > 0

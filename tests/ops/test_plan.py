@@ -22,7 +22,7 @@ def test_the_plan_has_work_for_each_short_task_and_lists_the_chunks(sequences):
     assert [(x.length, x.tokens) for x in plan.chunks] == [x for x in sequences if x[1] > 16]
     assert plan.fills_pages == any(length % 64 + count >= 64 for length, count in sequences)
     assert (units > 0).sum() == sum(-(-count // 4) for _, count in sequences if count <= 16)
-    assert plan.chunked == any(count > 16 for _, count in sequences)
+    assert plan.has_chunks == any(count > 16 for _, count in sequences)
 
 
 def test_one_long_sequence_among_short_ones_is_dealt_like_an_even_batch():

@@ -61,7 +61,7 @@ CALL = Struct(
     plan=Pointer(int32),
     workers=int64,
     task_tokens=int64,
-    chunked=int64,
+    has_chunks=int64,
     counts=int64,  # whether WRITE counts the call
     threads=int64,
     work=_BYTES,  # each thread's buffers
@@ -79,7 +79,7 @@ CALL = Struct(
 Call = Any  # a value of that type
 PHASE, NEXT_ITEM, NEXT_TILE = range(3)  # the entries of `progress`
 
-TASKS, TOKENS, UNITS, APPENDS, REACH, CALLS = map(int, Header)
+TASKS, TOKENS, UNITS, APPENDS, MAX_ROWS, CALLS = map(int, Header)
 _SLOT, _LENGTH, _COUNT, _OFFSET, _ROW, _FIRST_PAGE, _PAGED, _UNIT, _TABLE_ROW = map(int, Column)
 
 

@@ -14,7 +14,7 @@ from kvquant.kernels.cpu.numerics import FP32_MAX
 from kvquant.kernels.cpu.pages import attend_pages
 from kvquant.kernels.cpu.pointers import Address, copy_bytes, is_set, opaque, view
 from kvquant.kernels.cpu.shuffles import hadamard
-from kvquant.kernels.cpu.softmax import reach_of, write_output
+from kvquant.kernels.cpu.softmax import tokens_seen_at, write_output
 from kvquant.kernels.cpu.tokens import place, widen
 from kvquant.kernels.cpu.work import EXACT_TOKENS, Column, Work, clear, column_of
 
@@ -60,7 +60,7 @@ def attend_tile(call: Call, work: Work, task: Span, queries: Queries, first: int
         token, q_head = _token_and_head(call, queries, index)
         _begin(call, column_of(work, index), task, token, q_head)
     earliest, latest = column_of(work, 0).position, column_of(work, queries.pairs - 1).position
-    seen_from = max(0, earliest - reach_of(call, earliest) + 1) if call.window else 0
+    seen_from = max(0, earliest - tokens_seen_at(call, earliest) + 1) if call.window else 0
     if max(first, seen_from // PAGE) < last:
         attend_pages(call, work, task, queries, max(first, seen_from // PAGE), last)
     start = max((first if call.exact else last) * PAGE, seen_from // EXACT_TOKENS * EXACT_TOKENS)

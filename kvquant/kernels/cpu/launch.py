@@ -99,7 +99,7 @@ def _pack(
         *(recent.data_ptr(), recent.stride(0), _address(rings)),
         *(table.data_ptr(), table.shape[1], table.stride(0)),
         *_describe(record),
-        *(schedule.plan.data_ptr(), schedule.workers, schedule.task_tokens, schedule.chunked, counts),
+        *(schedule.plan.data_ptr(), schedule.workers, schedule.task_tokens, schedule.has_chunks, counts),
         *workspace.fields,
         *outputs,
     )

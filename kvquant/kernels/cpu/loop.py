@@ -111,7 +111,7 @@ def read(call: Call, work: Work) -> None:
 
     A thread takes many heads of a share at first, and fewer towards the end, so that all threads finish together.
     """
-    if call.chunked:
+    if call.has_chunks:
         _read_chunks(call, work)
     (share, shares), heads = _cut(call), call.kv_heads
     item, first_task = 0, 0

@@ -37,13 +37,13 @@ def decay(call: Call, score: float, peak: float) -> float:
 
 
 @inline
-def reach_of(call: Call, position: int) -> int:
+def tokens_seen_at(call: Call, position: int) -> int:
     """How many tokens the query at `position` sees, or 0 if there is no window."""
     return position % call.window + 1 if call.aligned else call.window
 
 
 @jit
-def _apply_options(call: Call, scores: Address, tokens: int, distance: int, reach: int, slope: float) -> None:
+def _apply_options(call: Call, scores: Address, tokens: int, distance: int, visible: int, slope: float) -> None:
     """Softcap, ALiBi and the masks, for keys of which the first is `distance` before the query."""
     for token in range(0, tokens, LANES):
         score, distances = load(scores + token), (distance - token) - lane_numbers()
@@ -51,8 +51,8 @@ def _apply_options(call: Call, scores: Address, tokens: int, distance: int, reac
             cap = call.softcap / call.scale
             score = tanh(fma(score, 0.0, score) * (1 / cap)) * cap
         score = fma(convert(distances, float32), -slope, fma(score, 0.0, score))
-        if reach:
-            score = where(distances < reach, score, -math.inf)
+        if visible:
+            score = where(distances < visible, score, -math.inf)
         store(scores + token, where(distances < 0, -math.inf, score))
 
 
@@ -74,10 +74,10 @@ def score(call: Call, row: Row, column: Column, first: int, tokens: int, exact: 
     start = sum_of(load(row.start))
     for token in range(0, tokens, LANES):
         store(row.scores + token, load(row.products + token) + start)
-    distance, reach = column.position - first, reach_of(call, column.position)
-    masked = distance < tokens - 1 or 0 < reach <= distance
+    distance, visible = column.position - first, tokens_seen_at(call, column.position)
+    masked = distance < tokens - 1 or 0 < visible <= distance
     if masked or exact or call.softcap or is_set(call.slopes):
-        _apply_options(call, row.scores, tokens, distance, reach, column.slope)
+        _apply_options(call, row.scores, tokens, distance, visible, column.slope)
     top = full(column.peak, float32)
     for token in range(0, tokens, LANES):
         top = larger(top, load(row.scores + token))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from numba import float32, int16, int32, int64, uint8
 
 from kvquant.format.layout import BLOCK, PAGE, RING, RING_ROWS, SAMPLE_STRIDE
-from kvquant.kernels.cpu.arguments import BFLOAT16, FLOAT32, REACH, Call, Span
+from kvquant.kernels.cpu.arguments import BFLOAT16, FLOAT32, MAX_ROWS, Call, Span
 from kvquant.kernels.cpu.fetching import Fetch, advance
 from kvquant.kernels.cpu.internals import inline, jit
 from kvquant.kernels.cpu.lanes import LANES, Vector, convert, load, reinterpret, store
@@ -18,7 +18,7 @@ KEYS, VALUES, QUERIES = range(3)
 @inline
 def page_number(call: Call, row: int, index: int) -> int:
     """The table's entry, or -1 if there is none or it lies outside the pool."""
-    page = call.table[row * call.table_stride + index] if index < call.table_width * call.plan[REACH] else -1
+    page = call.table[row * call.table_stride + index] if index < call.table_width * call.plan[MAX_ROWS] else -1
     return page if 0 <= page < call.num_pages else -1
 
 

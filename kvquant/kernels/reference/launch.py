@@ -35,7 +35,7 @@ def attend(inputs: Inputs, storage: Storage, schedule: Schedule, options: Option
         lse.fill_(-torch.inf)
     with _plain_mode(storage):
         for entry in entries:
-            if entry.tokens <= SHORT_STEP or schedule.chunked:
+            if entry.tokens <= SHORT_STEP or schedule.has_chunks:
                 attention.attend(inputs, storage, entry, append, options, results)
             if entry.tokens <= SHORT_STEP and append:
                 tokens.keep_recent(inputs, storage, entry)

@@ -18,14 +18,14 @@ BATCH_ELEMENTS = 1 << 18  # keys widened at once: temporaries stay in cache and 
 def read_plan(plan: Tensor, rows: float = math.inf) -> tuple[list[Entry], bool]:
     """The entry of each sequence that has all its tokens within `rows`, and whether the step appends."""
     header = plan[0].tolist()
-    entries = (Entry._make([*row, header[Header.REACH]]) for row in plan[1 : header[Header.TASKS] + 1].tolist())
+    entries = (Entry._make([*row, header[Header.MAX_ROWS]]) for row in plan[1 : header[Header.TASKS] + 1].tolist())
     return [x for x in entries if x.offset == 0 and x.row + x.tokens <= rows], bool(header[Header.APPEND])
 
 
 def read_entry(plan: Tensor, task: int) -> Entry:
     """A task that the plan lacks has cached nothing."""
     header = plan[0].tolist()
-    return Entry._make([*plan[min(task, header[Header.TASKS]) + 1].tolist(), header[Header.REACH]])
+    return Entry._make([*plan[min(task, header[Header.TASKS]) + 1].tolist(), header[Header.MAX_ROWS]])
 
 
 def nan_if_spoiled(x: Tensor, dims: tuple[int, ...]) -> Tensor:

@@ -137,7 +137,7 @@ def attend(inputs: Inputs, storage: Storage, schedule: Schedule, options: Option
     rows, q_heads, _ = q.shape
     if rows == 0:
         return
-    plan, most_workers, task_tokens, chunked, settings, _, _, longest = schedule
+    plan, most_workers, task_tokens, has_chunks, settings, _, _, longest = schedule
     call, (num_pages, kv_heads, _), (slots, width) = _call(q, k, v, storage, plan), pages.shape, table.shape
     tasks, bounds = schedule.most_tasks(rows, slots), (num_pages, width, table.stride()[0])
     signature, task_tokens = _signature(call), task_tokens or 1
@@ -151,7 +151,7 @@ def attend(inputs: Inputs, storage: Storage, schedule: Schedule, options: Option
         compiled.run(decoder, decode_grid, (*call, options, scratch, rows, *bounds, task_tokens))
         args = *call, options, out, lse, scratch, rows, task_tokens, decode_grid[2], few_tasks
         compiled.run(merger, merge_grid, args)
-        if chunked:
+        if has_chunks:
             args = *call, options, out, lse, rows, *bounds, longest or rows
             kernel = compiled.find(prefill, known, spec, args, spec.tile.warps, num_stages=spec.tile.stages)
             compiled.run(kernel, (rows * spec.group // spec.tile.columns + max(tasks, 1), kv_heads, 1), args)

@@ -52,7 +52,7 @@ def _close(plan_ptr: tl.tensor, tasks: tl.tensor, tokens: tl.tensor, units: tl.t
     column = tl.arange(0, 16)
     header = tl.where(column == columns.TASKS, tasks, tl.where(column == columns.TOKENS, tokens, 0))
     header = tl.where(column == columns.UNITS, units, header)
-    header = tl.where((column == columns.APPEND) | (column == columns.REACH), 1, header)
+    header = tl.where((column == columns.APPEND) | (column == columns.MAX_ROWS), 1, header)
     tl.store(plan_ptr + column, header, mask=column < WIDTH)
     closing = tl.where(column == columns.ROW, tokens, tl.where(column == columns.UNIT, units, 0))
     tl.store(plan_ptr + (tasks + 1) * WIDTH + column, closing, mask=column < WIDTH)

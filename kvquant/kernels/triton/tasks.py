@@ -13,7 +13,7 @@ from kvquant.kernels.triton.arguments import Call, Partials, Strided
 WIDTH = tl.constexpr(PLAN_WIDTH)
 LANES = tl.constexpr(32)  # of a warp
 ANY_ROWS = tl.constexpr(2**31 - 1)
-TASKS, TOKENS, UNITS, APPEND, REACH, CALLS = (tl.constexpr(int(column)) for column in Header)
+TASKS, TOKENS, UNITS, APPEND, MAX_ROWS, CALLS = (tl.constexpr(int(column)) for column in Header)
 SLOT, LENGTH, COUNT, OFFSET, ROW, FIRST_PAGE, PAGED, UNIT, TABLE_ROW = (tl.constexpr(int(column)) for column in Column)
 
 
@@ -31,7 +31,7 @@ class Task(NamedTuple):
     end_unit: Any
     append: Any
     table_row: Any
-    reach: Any
+    max_rows: Any
 
 
 @triton.jit
@@ -62,7 +62,7 @@ def load_task(plan_ptr: tl.tensor, index: tl.tensor, rows: tl.tensor) -> Task:
         pick(fields, WIDTH + UNIT),
         pick(fields, HEADER + APPEND),
         pick(fields, TABLE_ROW),
-        pick(fields, HEADER + REACH),
+        pick(fields, HEADER + MAX_ROWS),
     )
 
 
@@ -118,7 +118,7 @@ def element_ptr(x: Strided, row: tl.tensor, head: tl.tensor, channel: tl.tensor)
 def load_page_id(call: Call, task: Task, index: tl.tensor, wanted: tl.tensor, other: tl.tensor = -1) -> tl.tensor:
     """The table's entry, or `other` if it is not wanted or lies past the end."""
     ptr = call.layer.table_ptr + task.table_row.to(tl.int64) * call.table_stride + index
-    return tl.load(ptr, mask=wanted & (index < call.table_width * task.reach), other=other)
+    return tl.load(ptr, mask=wanted & (index < call.table_width * task.max_rows), other=other)
 
 
 @triton.jit

@@ -153,6 +153,6 @@ def write_pages(
         found = tl.min(tl.where(mine, index, tasks))
         while found < tasks:
             task = load_task(plan_ptr, found, ANY_ROWS)
-            after = Task(task.slot, task.length + task.count, 0, 0, 0, 0, 0, 0, 0, 0, task.table_row, task.reach)
+            after = Task(task.slot, task.length + task.count, 0, 0, 0, 0, 0, 0, 0, 0, task.table_row, task.max_rows)
             _write_page(call, after, tl.program_id(0), task.length // PAGE, 0, SPEC)
             found = tl.min(tl.where(mine & (index > found), index, tasks))

@@ -28,7 +28,7 @@ DEFAULTS = {
 def without(safeguard, llm):
     """Only for an engine in this process."""
     from kvquant import ops
-    from kvquant.vllm import blocks, steps
+    from kvquant.vllm import blocks, metadata
 
     if safeguard == "deferral":
         return mock.patch.object(blocks._WrittenAfterReads, "defers_hit", return_value=False)
@@ -38,12 +38,12 @@ def without(safeguard, llm):
     if safeguard == "zeroing":
         return mock.patch.object(blocks.RingManager, "take_new_block_ids", return_value=[])
     if safeguard == "device lengths":
-        build = steps.StepBuilder.build_for_cudagraph_capture
+        build = metadata.MetadataBuilder.build_for_cudagraph_capture
 
         def from_host(self, common):
             return build(self, common)._replace(ends=common.seq_lens_cpu_upper_bound)
 
-        return mock.patch.object(steps.StepBuilder, "build_for_cudagraph_capture", from_host)
+        return mock.patch.object(metadata.MetadataBuilder, "build_for_cudagraph_capture", from_host)
     if safeguard == "lending":
         attend = ops.attend
         return mock.patch.object(ops, "attend", lambda *args, lend, **kwargs: attend(*args, **kwargs))

@@ -15,11 +15,11 @@ from kvquant.kernels import backends
 from kvquant.kernels.triton import compiled
 from kvquant.vllm import rings
 from kvquant.vllm.attention import Attention
-from kvquant.vllm.steps import StepBuilder
+from kvquant.vllm.metadata import MetadataBuilder
 
 seen, errors, dense, ends_before = Counter(), [], {}, {}
 watching = False
-real_forward, real_build, real_run = Attention.forward, StepBuilder.build, compiled.run
+real_forward, real_build, real_run = Attention.forward, MetadataBuilder.build, compiled.run
 real_allocate = utils._allocate_kv_cache_buffer
 
 
@@ -113,7 +113,7 @@ def allocate(*args):
     return real_allocate(*args).fill_(-1)
 
 
-Attention.forward, StepBuilder.build, compiled.run = forward, build, run_unwatched
+Attention.forward, MetadataBuilder.build, compiled.run = forward, build, run_unwatched
 utils._allocate_kv_cache_buffer = allocate
 
 

@@ -12,7 +12,7 @@ from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
 from kvquant.vllm.backends import KVQUANT_INT4
-from kvquant.vllm.steps import StepBuilder
+from kvquant.vllm.metadata import MetadataBuilder
 
 CASES = {
     "dtype": {"kv_cache_dtype": "fp8"},
@@ -35,5 +35,5 @@ if __name__ == "__main__":
     layer = AttentionSelectorConfig(64, torch.bfloat16, "auto", None)._asdict() | {"device_capability": None}
     features = [name for name in layer if name.startswith("use_")]
     found["features"] = {name: KVQUANT_INT4.validate_configuration(**layer | {name: True}) for name in features}
-    found["graphs"] = StepBuilder.get_cudagraph_support(None, None).name
+    found["graphs"] = MetadataBuilder.get_cudagraph_support(None, None).name
     print("FOUND", json.dumps(found), flush=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvquant.cache.layer import Layer
-from kvquant.cache.sequences import Cut, Sequence
+from kvquant.cache.sequences import ReopenedPage, Sequence
 from kvquant.format.layout import PAGE, RING, SAMPLE_STRIDE
 from kvquant.ops import storage
 
@@ -21,7 +21,7 @@ def ring_parts(sequence: Sequence, length: int, layers: Many[Layer]) -> list[Ten
     return tokens + [ring[:, half, RING : RING + count // SAMPLE_STRIDE] for ring in rings]
 
 
-def reopened(cut: Cut) -> list[Tensor]:
+def reopened(cut: ReopenedPage) -> list[Tensor]:
     """What belongs in `ring_parts`. The queries are gone, and count as zero."""
     return [*cut.tokens, *(x.new_zeros(()) for x in cut.tokens)]
 
@@ -30,17 +30,17 @@ def reopens_page(sequence: Sequence, length: int) -> bool:
     return bool(length % PAGE) and sequence.ring_floor > length // PAGE
 
 
-def after_truncation(sequence: Sequence, length: int, layers: Many[Layer]) -> tuple[Cut, ...]:
+def after_truncation(sequence: Sequence, length: int, layers: Many[Layer]) -> tuple[ReopenedPage, ...]:
     """The sequence's cuts at its new length. If that reopens a page, the last one holds its tokens."""
     page, count = length // PAGE, length % PAGE
     reopens = reopens_page(sequence, length)
-    if not reopens and (not sequence.cuts or sequence.cuts[-1].length <= length):
-        return sequence.cuts
+    if not reopens and (not sequence.reopened or sequence.reopened[-1].length <= length):
+        return sequence.reopened
     oldest = min(pages.first for pages in sequence.lists)  # windows have dropped the pages before it
-    cuts = tuple(cut for cut in sequence.cuts if oldest <= cut.length // PAGE < page)
-    earlier = next((cut for cut in sequence.cuts if cut.length // PAGE == page), None)
+    cuts = tuple(cut for cut in sequence.reopened if oldest <= cut.length // PAGE < page)
+    earlier = next((cut for cut in sequence.reopened if cut.length // PAGE == page), None)
     if earlier is not None and earlier.length >= length:
-        return (*cuts, Cut(length, tuple(x[:, :, :count] for x in earlier.tokens))) if count else cuts
+        return (*cuts, ReopenedPage(length, tuple(x[:, :, :count] for x in earlier.tokens))) if count else cuts
     if not reopens:
         return cuts if earlier is None else (*cuts, earlier)
     tokens = []
@@ -48,7 +48,7 @@ def after_truncation(sequence: Sequence, length: int, layers: Many[Layer]) -> tu
         read = storage.read_page(layer.storage, layer.group.pages_of(sequence).ids[page])[:, :, :count].cpu()
         known = read[:, :, :0] if earlier is None else earlier.tokens[index]
         tokens.append(torch.cat([known, read[:, :, known.shape[2] :]], 2))
-    return (*cuts, Cut(length, tuple(tokens)))
+    return (*cuts, ReopenedPage(length, tuple(tokens)))
 
 
 def write(parts: list[Tensor], tokens: Many[Tensor]) -> None:

@@ -10,10 +10,10 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 from kvquant.format.layout import SHORT_STEP
 
 
-class Step(NamedTuple):
+class Metadata(NamedTuple):
     """The tensors are vLLM's own, and never move, so a captured graph follows them."""
 
-    builder: StepBuilder
+    builder: MetadataBuilder
     table: Tensor  # [requests, blocks]
     starts: Tensor
     ends: Tensor
@@ -21,7 +21,7 @@ class Step(NamedTuple):
     known: Any  # as `ops.plan_on_device` takes it
 
 
-class StepBuilder(AttentionMetadataBuilder):
+class MetadataBuilder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
     supports_draft_decode_metadata_update = True
 
@@ -31,7 +31,7 @@ class StepBuilder(AttentionMetadataBuilder):
         # The host's lengths assume that all drafts were accepted. Those of chunks are exact if drafts make none.
         self._chunks_are_known = max_decode_query_len(vllm_config) + 1 <= SHORT_STEP
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
         common = common_attn_metadata
         step = self.build_for_cudagraph_capture(common)
         if step.max_count > SHORT_STEP and self._chunks_are_known:
@@ -40,12 +40,12 @@ class StepBuilder(AttentionMetadataBuilder):
             step = step._replace(known=(lengths, counts))
         return step
 
-    def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Step:
+    def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Metadata:
         common = common_attn_metadata
         if common.causal is not True:
             raise ValueError("kvquant cannot serve attention that is not causal: use another attention back end")
         max_count = max(1, int(common.max_query_len))
-        return Step(self, common.block_table_tensor, common.query_start_loc, common.seq_lens, max_count, None)
+        return Metadata(self, common.block_table_tensor, common.query_start_loc, common.seq_lens, max_count, None)
 
-    def update_draft_decode_metadata(self, metadata: Step) -> None:
+    def update_draft_decode_metadata(self, metadata: Metadata) -> None:
         """Each forward pass plans anew from the tensors that the drafter has advanced."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 
-class Deferred(Tensor):
+class LazyTensor(Tensor):
     """Has a true shape and no storage. transformers gives attention only what the cache and the mask
     function return, so `source` is how a layer or a mask's description reaches it.
     """
@@ -23,13 +23,13 @@ class Deferred(Tensor):
 
     @staticmethod
     def __new__(
-        cls: type[Deferred],
+        cls: type[LazyTensor],
         source: Any,
         build: Callable[[], Tensor],
         shape: tuple[int, ...],
         dtype: torch.dtype,
         device: Any,
-    ) -> Deferred:
+    ) -> LazyTensor:
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         self.source, self._build, self._built = source, build, None
         return self
@@ -41,7 +41,7 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(Deferred, Deferred.built, (args, kwargs or {}))
+        args, kwargs = tree_map_only(LazyTensor, LazyTensor.built, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -51,13 +51,13 @@ class Deferred(Tensor):
             return self.built().to(*args, **kwargs)
         if device in (None, self.device):
             return self
-        return Deferred(self.source, lambda: self.built().to(device), self.shape, self.dtype, device)
+        return LazyTensor(self.source, lambda: self.built().to(device), self.shape, self.dtype, device)
 
 
 def source_of(x: Any) -> Any:
     """What a tensor stands for, unless it is a plain one or was built, and so may have been edited."""
-    return x.source if isinstance(x, Deferred) and x._built is None else None
+    return x.source if isinstance(x, LazyTensor) and x._built is None else None
 
 
 def plain(x: Any) -> Any:
-    return x.built() if isinstance(x, Deferred) else x
+    return x.built() if isinstance(x, LazyTensor) else x

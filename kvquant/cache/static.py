@@ -41,7 +41,7 @@ def _future_pages(pool: PagePool, pages: PageList, length: int, end: int, cycle:
     return ids
 
 
-class Lease:
+class StaticDecode:
     """For one batch size, until the cache grows. Its tensors never move, so a graph also serves a later `start`."""
 
     def __init__(self, cache: PagedQuantCache, batch: int) -> None:
