@@ -187,8 +187,7 @@ def offline(arch):
 
 def pretend_to_run(cache):
     """As if every layer had been called."""
-    for layer in cache._step.layers:
-        cache._step.report(layer, cache.layers[0].plan.tokens)
+    cache.layers[0].group.close()
 
 
 def ragged_decode(layers, heads, context):

@@ -28,8 +28,7 @@ def make_cache(backend, fmt="int8", *, layers=1, heads=2, dim=64, fill=0xFF, shu
         layer.storage.pages.fill_(fill)
         layer.storage.recent.view(torch.uint8).fill_(fill)
         layer.storage.table.fill_(2**30 if fill else 0)
-    cache._scratch.tensor = cache._scratch.reserve(cache._allocator.shape, options.get("num_q_heads", 8 * heads))
-    cache._scratch.tensor.view(torch.uint8).fill_(fill)
+    cache._scratch.reserve(options.get("num_q_heads", 8 * heads)).view(torch.uint8).fill_(fill)
     for pool in cache._allocator.pools:
         pages = [pool.take() for _ in range(pool.size)]
         random.Random(shuffle).shuffle(pages)
@@ -145,7 +144,7 @@ def checked_step(cache, counts, q, k, v, **options):
             rows = slice(start, start + count)
             keys, values = (torch.cat([old, new[rows]]) for old, new in zip(past[seq], (k, v), strict=True))
             rules = {name: value for name, value in options.items() if name != "return_lse"}
-            rules["aligned"] = cache.length(seq) - count if layer.role.aligned else None
+            rules["aligned"] = cache.length(seq) - count if layer.member.aligned else None
             want, want_lse, spread = attention(q[rows], keys, values, window=layer.window, **rules)
             dense_error = worst_row_of_sdpa(q[rows], keys, values) if count > SHORT_STEP else 0
             least = digits_limit(cache.backend, layer.format)

@@ -47,6 +47,7 @@ class Allocator:
         self.shape, self._windows = shape, shape.windows
         self.pools = [PagePool(shape.pool_pages(window)) for window in self._windows]
         self.sequences: dict[int, Sequence] = {}
+        self.reopened: dict[bytes, ReopenedPage] = {}  # of published pages, by name, the latest last
         self.next_id = 0
         self._slots = PagePool(shape.max_seqs)
 
@@ -83,25 +84,26 @@ class Allocator:
                 raise OutOfPagesError(message, pages_for(length), pages_for(limit))
             raise ValueError(f"a sequence may reach max_context={limit:,} tokens, got {length:,}")
 
-    def check_room(self, length: int, starts: list[PageList]) -> None:
+    def check_room(self, like: Sequence) -> None:
         """For `add`."""
         if not self._slots.free:
             raise OutOfSequencesError(f"the cache already holds max_seqs={self.shape.max_seqs} sequences: free one")
-        self._check_length(length)
-        for pool, start in zip(self.pools, starts, strict=True):
-            pool.require(pages_for(length) - start.first - len(start.held(length)))
+        self._check_length(like.length)
+        for pool, start in zip(self.pools, like.lists, strict=True):
+            pool.require(pages_for(like.length) - start.first - len(start.held(like.length)))
 
-    def add(self, length: int, floor: int, cuts: tuple[ReopenedPage, ...], starts: list[PageList]) -> Sequence:
-        """Sequence `next_id`. In each pool it shares the pages of `starts`, and takes fresh ones up to its length."""
+    def add(self, like: Sequence) -> Sequence:
+        """Sequence `next_id`. In each pool it shares the pages that `like` lists, and takes fresh ones for the rest."""
         lists = []
-        for pool, start in zip(self.pools, starts, strict=True):
-            ids = start.held(length)
+        for pool, start in zip(self.pools, like.lists, strict=True):
+            ids = start.held(like.length)
             pool.share(ids)
-            ids += [pool.take() for _ in range(start.first + len(ids), pages_for(length))]
+            ids += [pool.take() for _ in range(start.first + len(ids), pages_for(like.length))]
             lists.append(PageList(start.first, [NO_PAGE] * start.first + ids))
         seq, self.next_id = self.next_id, self.next_id + 1
-        self.sequences[seq] = Sequence(self._slots.take(), lists, length, floor, cuts)
-        return self.sequences[seq]
+        new = Sequence(self._slots.take(), lists, like.length, like.floor, like.reopened, like.salt, like.names)
+        self.sequences[seq] = new
+        return new
 
     def remove(self, seq: int) -> None:
         sequence = self.sequences.pop(seq)
@@ -124,13 +126,14 @@ class Allocator:
                 )
         return kept
 
-    def truncate(self, sequence: Sequence, length: int, cuts: tuple[ReopenedPage, ...]) -> None:
+    def truncate(self, sequence: Sequence, length: int, reopened: tuple[ReopenedPage, ...]) -> None:
         """The caller has put the tokens of the page that this opens in the ring."""
         for pool, pages in zip(self.pools, sequence.lists, strict=True):
             pool.release(reversed(pages.ids[max(pages.first, pages_for(length)) : pages_for(sequence.length)]))
             pages.first = pages.first if length else 0
         sequence.floor = min(sequence.ring_floor, length // PAGE)
-        sequence.length, sequence.reopened, sequence.quiet_until = length, cuts, 0
+        sequence.names = sequence.names[: length // PAGE]
+        sequence.length, sequence.reopened, sequence.quiet_until = length, reopened, 0
 
     def parse(self, counts: Mapping[int, int]) -> tuple[list[Sequence], list[int]]:
         if not isinstance(counts, Mapping):

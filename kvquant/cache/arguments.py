@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kvquant.cache.scratch import Scratch
 from kvquant.format import checks
 from kvquant.format.layout import PAGE
 from kvquant.format.sizes import CacheShape, LayerShape
@@ -24,8 +24,8 @@ WORKSPACE_SHARE = 32  # the same for the tokens that are widened at once
 class LayerRole(NamedTuple):
     """What a layer does besides its share of the cache's shape."""
 
-    owner: int  # the entry of `CacheShape.layers` whose keys it reads
-    borrows: bool  # whether those are an earlier layer's
+    kv_source: int  # the entry of `CacheShape.layers` whose keys it reads
+    owns_keys: bool  # or else they are an earlier layer's
     aligned: bool  # whether its window is a fixed chunk of positions
     q_heads: int | None
 
@@ -56,13 +56,13 @@ def parse_layers(num_layers: Any, dtype: Any, **given: Any) -> tuple[CacheShape,
             record = checks.parse_record(own["head_dim"], own["format"], dtype.itemsize)
             shapes.append(LayerShape(kv_heads, record, checks.parse_window(own["window"], own["attention_chunk"])))
         else:
-            owner, aligned = roles[kv_source].owner, roles[kv_source].aligned
+            owner, aligned = roles[kv_source].kv_source, roles[kv_source].aligned
         q_heads, kv_heads = own["num_q_heads"], shapes[owner].kv_heads
         if given["num_q_heads"] is not None:
             q_heads = checks.whole("num_q_heads", q_heads, 1, checks.MAX_HEADS)
             if q_heads % kv_heads:
                 raise ValueError(f"num_q_heads must be a multiple of num_kv_heads={kv_heads}, got {q_heads}")
-        roles.append(LayerRole(owner, kv_source is not None, aligned, q_heads))
+        roles.append(LayerRole(owner, kv_source is None, aligned, q_heads))
     return CacheShape(tuple(shapes), max_tokens=1, max_seqs=1, max_context=None, element_bytes=dtype.itemsize), roles
 
 
@@ -76,16 +76,16 @@ def resized(shape: CacheShape, longest: int, **sizes: Any) -> CacheShape:
     return replace(shape, **changes)
 
 
-def within_budget(shape: CacheShape, max_bytes: Any, scratch: Scratch) -> CacheShape:
+def within_budget(shape: CacheShape, max_bytes: Any, scratch_floats: Callable[[CacheShape], int]) -> CacheShape:
     """With the most tokens that fit."""
     max_bytes = checks.whole("max_bytes", max_bytes)
-    one, two = (4 * scratch.partial_floats(replace(shape, max_workers=workers)) for workers in (1, 2))
+    one, two = (4 * scratch_floats(replace(shape, max_workers=workers, max_workspace=0)) for workers in (1, 2))
     if two > one:
         shape = replace(shape, max_workers=max(1, max_bytes // SCRATCH_SHARE // (two - one)))
     page_bytes = replace(shape, max_workspace=PAGE).workspace_bytes()
     workspace = max(1, max_bytes // WORKSPACE_SHARE // page_bytes) * PAGE
     shape = replace(shape, max_workspace=min(shape.max_workspace, workspace))
-    return shape.fitted(max_bytes, lambda x: x.storage_bytes() + x.plan_bytes() + 4 * scratch.floats(x))
+    return shape.fitted(max_bytes, lambda x: x.storage_bytes() + x.plan_bytes() + 4 * scratch_floats(x))
 
 
 def check_graph_step(graph_rows: Any, counts: list[int]) -> None:

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from kvquant.cache.allocator import Growth
-from kvquant.cache.groups import LayerGroup, LayerState
 from kvquant.format.layout import PAGE, RING, ROLLBACK
 from kvquant.format.sizes import pages_for
 from kvquant.ops.devices import to_device
+from kvquant.ops.group import KVSource, LayerGroup
 
 
 class Backup(NamedTuple):
     """Rows of a tensor. Those on the cache's own device have an index, and the others are a single row."""
 
-    layer: LayerState
+    source: KVSource
     target: Tensor
     rows: Tensor | None
     contents: Tensor
@@ -59,22 +59,20 @@ def _off_the_device(tensors: list[Tensor]) -> list[Tensor]:
     return [piece.view(x.dtype).view(x.shape) for piece, x in zip(pieces, tensors, strict=True)]
 
 
-def back_up(growth: Growth, reused: list[list[int]], groups: list[LayerGroup], budgeted: bool) -> list[Backup]:
-    """`reused` are each pool's pages that a window dropped and the step took again. A budget has no room for copies."""
+def back_up(growth: Growth, reused: list[list[int]], groups: list[LayerGroup]) -> list[Backup]:
+    """`reused` are each pool's pages that a window dropped and the step took again."""
     targets = []
     if slots := _slots_at_risk(growth):
-        targets.append((slots, [(layer, layer.storage.recent) for group in groups for layer in group.layers]))
+        targets.append((slots, [(x, x.storage.recent) for group in groups for x in group.sources]))
     for group, pages in zip(groups, reused, strict=False):
         if pages:
-            targets.append((pages, [(layer, layer.storage.pages) for layer in group.layers]))
-    if budgeted and targets:
-        single = []
-        for numbers, tensors in targets:
-            single += [(layer, x[number]) for layer, x in tensors for number in numbers]
+            targets.append((pages, [(x, x.storage.pages) for x in group.sources]))
+    if targets and groups[0].scratch.fixed:  # a budget has no room for copies
+        single = [(source, x[number]) for numbers, tensors in targets for source, x in tensors for number in numbers]
         copies = _off_the_device([row for _, row in single])
-        return [Backup(layer, row, None, copy) for (layer, row), copy in zip(single, copies, strict=True)]
+        return [Backup(source, row, None, copy) for (source, row), copy in zip(single, copies, strict=True)]
     backups = []
     for numbers, tensors in targets:
         rows = to_device(numbers, tensors[0][1].device)
-        backups += [Backup(layer, tensor, rows, tensor[rows]) for layer, tensor in tensors]
+        backups += [Backup(source, tensor, rows, tensor[rows]) for source, tensor in tensors]
     return backups

@@ -17,12 +17,15 @@ from torch import Tensor
 
 FilePath = str | os.PathLike[str]
 
+# Parsing a header takes many times its size. A larger one than this is a small share of the tensors that it lists.
+SMALL_HEADER, HEADER_SHARE = 1 << 20, 16
+
 
 class Kind(NamedTuple):
     name: str
     key: str  # of the version, in the file's metadata
     versions: tuple[str, ...]  # those that can be read. The last is written
-    most_tensors: int
+    most_header_bytes: int
 
 
 def _checksum(tensors: dict[str, Tensor]) -> int:
@@ -54,7 +57,10 @@ def write(tensors: dict[str, Tensor], path: FilePath, kind: Kind) -> None:
 def read(path: FilePath, kind: Kind) -> tuple[dict[str, Tensor], str]:
     """The tensors, which map the file, and its version."""
     name, newest = repr(os.fspath(path)), kind.versions[-1]
-    Path(path).open("rb").close()  # a missing or unreadable file gets Python's own error
+    with Path(path).open("rb") as stream:  # a missing or unreadable file gets Python's own error
+        header, size = int.from_bytes(stream.read(8), "little"), os.fstat(stream.fileno()).st_size
+    if (most := min(kind.most_header_bytes, SMALL_HEADER + (size - header) // HEADER_SHARE)) < header <= size:
+        raise ValueError(f"{name} must be {kind.name}, with a header of at most {most:,} bytes, got {header:,}")
     try:
         with safe_open(os.fspath(path), "pt") as file:
             version = (file.metadata() or {}).get(kind.key)
@@ -62,7 +68,7 @@ def read(path: FilePath, kind: Kind) -> tuple[dict[str, Tensor], str]:
                 raise ValueError(f"{name} must be {kind.name} saved by kvquant, got another safetensors file")
             if version not in kind.versions:
                 raise ValueError(f"{name} must have a format version up to {newest}, got {version!r}: upgrade kvquant")
-            return {key: file.get_tensor(key) for key in file.keys()[: kind.most_tensors]}, version
+            return {key: file.get_tensor(key) for key in file.keys()}, version  # noqa: SIM118
     except (SafetensorError, RuntimeError) as error:
         raise ValueError(f"{name} must be a safetensors file, got a truncated or other file ({error})") from None
 

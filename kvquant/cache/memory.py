@@ -36,6 +36,7 @@ class MemoryReport:
     tables_bytes: int = 0
     scratch_bytes: int = 0
     kept_bytes: int = 0  # those of the free pages that hold a published prefix
+    host_bytes: int = 0  # the tokens of reopened pages, which are in host memory and no part of `allocated_bytes`
 
     @property
     def parts(self) -> dict[str, int]:
@@ -64,10 +65,12 @@ class MemoryReport:
         rows += [("allocated", self.allocated_bytes), ("used by sequences", self.used_bytes)]
         if self.kept_bytes:
             rows += [("free, but kept as prefixes", self.kept_bytes)]
+        if self.host_bytes:
+            rows += [("reopened pages, on the host", self.host_bytes)]
         rows += [("dense formula, 16 bits", self.dense_bytes)]
         if self.windowed_dense_bytes != self.dense_bytes:
             rows += [("dense within the windows", self.windowed_dense_bytes)]
-        lines = [f"{label:<26}{show_bytes(size):>12}{size:>18,} B" for label, size in rows]
+        lines = [f"{label:<27}{show_bytes(size):>12}{size:>18,} B" for label, size in rows]
         lines.insert(len(_LABELS), "-" * len(lines[0]))
         if self.dense_bytes:
             lines.append(f"{self.bits_per_element:.2f} bits per element")
@@ -112,4 +115,7 @@ def report(layers: Iterable[Layer], allocator: Allocator, scratch_bytes: int) ->
     total["scratch_bytes"] = scratch_bytes + sum(plan.nbytes for _, plan in tables.values())
     total["used_bytes"] += sum(shape.table_bytes(sequence.length) for sequence in sequences)
     total["allocated_bytes"] += total["tables_bytes"] + total["scratch_bytes"]
+    reopened = [*allocator.reopened.values(), *(page for sequence in sequences for page in sequence.reopened)]
+    memories = (x.untyped_storage() for page in reopened for x in page.tokens)  # forks and hits share them
+    total["host_bytes"] = sum({memory.data_ptr(): memory.nbytes() for memory in memories}.values())
     return MemoryReport(**total)

@@ -10,14 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvquant.cache import memory, prefixes, reopening, saved, warming
+from kvquant.cache import memory, prefixes, reopening, saved
 from kvquant.cache.allocator import Allocator, Growth
-from kvquant.cache.arguments import check_graph_step, parse_layers, resized, within_budget
+from kvquant.cache.arguments import LayerRole, check_graph_step, parse_layers, resized, within_budget
 from kvquant.cache.files import FilePath
-from kvquant.cache.groups import make_groups, make_turns
 from kvquant.cache.layer import Layer
-from kvquant.cache.scratch import Scratch
-from kvquant.cache.sequences import PageList, Sequence, Snapshot
+from kvquant.cache.sequences import Sequence, Snapshot
 from kvquant.cache.step import Step
 from kvquant.format import checks
 from kvquant.format.checks import FormatSpec
@@ -25,8 +23,14 @@ from kvquant.format.errors import OutOfPagesError
 from kvquant.format.layout import PAGE, ROLLBACK
 from kvquant.format.sizes import SHORT_ROW, CacheShape
 from kvquant.kernels import backends
-from kvquant.ops import devices, inputs, storage
-from kvquant.ops.plan import parse_options
+from kvquant.kernels.calls import Extent, Storage
+from kvquant.model import identity
+from kvquant.ops import devices, storage
+from kvquant.ops.group import GroupLayer, KVSource, LayerGroup
+from kvquant.ops.plan import Plan
+from kvquant.ops.scratch import Scratch
+
+ASSUMED_GROUP = 8  # query heads per KV head that max_bytes leaves scratch for, if num_q_heads is not given
 
 
 class PagedQuantCache:
@@ -97,25 +101,52 @@ class PagedQuantCache:
         self.dtype, self.device = dtype, devices.parse_device(device)
         self.backend = backends.choose(backend, self.device)
         self._card = backends.load(self.backend).card_of(self.device)
-        splits_on = None if self.backend == "reference" else self._card
-        most_heads = max(role.q_heads or 0 for role in roles) or None
-        self._scratch = Scratch(splits_on, most_heads, max_bytes is not None, self.device)
-        if max_bytes is not None:
-            shape = within_budget(shape, max_bytes, self._scratch)
+        self._q_heads = max(role.q_heads or 0 for role in roles)
+        heads, budgeted = self._q_heads, max_bytes is not None
+        if budgeted:
+            heads = heads or ASSUMED_GROUP * max(layer.kv_heads for layer in shape.layers)
+            shape = within_budget(shape, max_bytes, lambda x: self._new_scratch(x, budgeted=True).floats(heads))
         storage.check_room(shape, self.device)
 
         self._model: dict[str, Any] | None = None
         self._allocator = Allocator(shape)
-        self._groups = make_groups(shape, roles, dtype, self._card, self.device)
-        turns = make_turns(roles, self._groups)
-        self._step = Step(self._allocator, self._groups, turns, self.device, self.backend)
-        group_of = {layer.index: group for group in self._groups for layer in group.layers}
-        self.layers = tuple(
-            Layer(turn, role, group_of[role.owner], self._step, self._scratch, self.backend)
-            for turn, role in zip(turns, roles, strict=True)
-        )
-        self._owners = [layer for layer in self.layers if not layer.role.borrows]
-        self._scratch.tensor = self._scratch.reserve(shape)
+        self._build_layers(shape, roles, self._new_scratch(shape, budgeted=budgeted))
+        self._owners = [layer for layer in self.layers if layer.member.owns_keys]
+        if heads:
+            self._scratch.reserve(heads)
+
+    def _new_scratch(self, shape: CacheShape, *, budgeted: bool) -> Scratch:
+        """It serves any decode step, or under a budget any step at all."""
+        floats = 0 if self.backend == "reference" else shape.partial_floats(1, self._card, drafts=budgeted)
+        return Scratch(self.device, floats, shape.workspace_bytes() if budgeted else 0)
+
+    def _new_plan(self, shape: CacheShape, extent: Extent) -> Plan:
+        return Plan(shape.max_seqs, shape.workers(extent.window, self._card), extent, self.device)
+
+    def _new_storage(self, shape: CacheShape, index: int, table: Tensor, old: Storage | None = None) -> Storage:
+        layer = shape.layers[index]
+        return storage.allocate_layer(layer, shape.pool_pages(layer.window), shape.max_seqs, table, self.dtype, old)
+
+    def _build_layers(self, shape: CacheShape, roles: list[LayerRole], scratch: Scratch) -> None:
+        """The layers of each window are a group, with a pool and a page table."""
+        pools = [shape.windows.index(layer.window) for layer in shape.layers]
+        tables = [devices.allocate(shape.table_shape, torch.int32, self.device) for _ in shape.windows]
+        sources = [KVSource(self._new_storage(shape, index, tables[pool])) for index, pool in enumerate(pools)]
+        members: dict[GroupLayer, int] = {}
+        for index, (source, owns_keys, aligned, q_heads) in enumerate(roles):
+            before = next(reversed(members), None)
+            members[GroupLayer(index, sources[source], owns_keys, aligned, q_heads, follows=before)] = pools[source]
+        groups = []
+        for pool, window in enumerate(shape.windows):
+            own = [member for member in members if members[member] == pool]
+            plan = self._new_plan(shape, Extent(window, aligned=all(member.aligned for member in own)))
+            groups.append(LayerGroup(own, plan, self.backend, scratch))
+        self._step = Step(self._allocator, groups)
+        self.layers = tuple(Layer(index, *pair, self._step) for index, pair in enumerate(members.items()))
+
+    @property
+    def _scratch(self) -> Scratch:
+        return self._step.groups[0].scratch
 
     @classmethod
     def from_config(
@@ -178,13 +209,14 @@ class PagedQuantCache:
 
     def memory(self) -> memory.MemoryReport:
         """What the cache has allocated and what its sequences hold, in bytes. It prints as a table."""
-        return memory.report(self._owners, self._settled(), self._step.device_bytes + self._scratch.nbytes)
+        allocator, scratch = self._settled(), sum(x.nbytes for x in self._scratch.tensors)
+        return memory.report(self._owners, allocator, self._step.device_bytes + scratch)
 
     def tensors(self) -> list[Tensor]:
         """The device tensors that steps read and write. Those that a graph holds move only when the cache grows."""
         self._settled()
         own = [tensor for layer in self._owners for tensor in (layer.storage.pages, layer.storage.recent)]
-        shared = [tensor for group in self._groups for tensor in (group.table, group.plan.tensor)]
+        shared = [tensor for group in self._step.groups for tensor in (group.table, group.plan.tensor)]
         return own + shared + self._scratch.tensors
 
     def warm_up(
@@ -201,27 +233,18 @@ class PagedQuantCache:
         `num_q_heads` is needed unless the cache was made with it. The cache's sequences are not touched.
         """
         self._settled()
-        if num_q_heads is None and self._scratch.q_heads is None:
+        if num_q_heads is None and not self._q_heads:
             raise ValueError("num_q_heads must be given, to warm_up or to the cache, got None")
-        calls: list[list[warming.LayerCall]] = [[] for _ in self._groups]
-        for layer in self.layers:
-            heads = checks.whole("num_q_heads", layer.role.q_heads if num_q_heads is None else num_q_heads)
-            recent = layer.storage.recent
-            q = recent.new_empty(0, heads, recent.shape[-1])
-            inputs.check_attention(q, None, None, recent, layer.role.q_heads)
-            options = layer.own_options(parse_options(q, layer.plan, None, softcap, sinks, alibi_slopes))
-            calls[layer.group.index].append(warming.LayerCall(layer.storage, heads, options))
-        for group, its_calls in zip(self._groups, calls, strict=True):
-            warming.warm_up(self.backend, its_calls, group.plan, return_lse, self._scratch.tensor)
+        heads = None if num_q_heads is None else checks.whole("num_q_heads", num_q_heads, 1, checks.MAX_HEADS)
+        options = {"softcap": softcap, "sinks": sinks, "alibi_slopes": alibi_slopes}
+        for group in self._step.groups:
+            group.warm_up([options] * len(group.layers), heads, return_lse)
 
-    def _add(
-        self, like: Sequence | saved.SavedSequence, starts: list[PageList], fill: Callable[[Sequence], object]
-    ) -> int:
-        allocator = self._allocator
-        allocator.check_room(like.length, starts)
-        seq = allocator.next_id
+    def _add(self, like: Sequence, fill: Callable[[Sequence], object]) -> int:
+        """There is room for it."""
+        allocator, seq = self._allocator, self._allocator.next_id
         with self._step.journal.change(lambda: allocator.sequences.pop(seq, None)):
-            fill(allocator.add(like.length, like.floor, like.reopened, starts))
+            fill(allocator.add(like))
             return seq
 
     def add_sequence(self, token_ids: Any = None, salt: prefixes.Salt = None) -> int:
@@ -230,16 +253,16 @@ class PagedQuantCache:
         Args:
             token_ids: Its prompt, as a list, array or tensor of integers. The sequence then starts on the longest
                 published prefix of whole pages that leaves a token to compute. `length` says how much it got.
-            salt: Only prefixes that were published with this salt count.
+            salt: Only prefixes that were published with this salt count. The sequence keeps it, for `publish`.
 
         Raises:
             OutOfSequencesError: If the cache already holds `max_seqs`.
         """
         allocator = self._settled()
         tokens = prefixes.parse_tokens(() if token_ids is None else token_ids)
-        usable = min(max(len(tokens), 1), allocator.shape.context_limit) - 1
-        pages, starts = prefixes.find(allocator, prefixes.names_of(tokens, usable // PAGE, salt))
-        return self._add(Sequence(0, starts, pages * PAGE, pages), starts, lambda sequence: None)
+        start = prefixes.find(allocator, tokens, prefixes.parse_salt(salt))
+        allocator.check_room(start)
+        return self._add(start, lambda sequence: None)
 
     def publish(self, seq: int, token_ids: Any, salt: prefixes.Salt = None) -> None:
         """Name the sequence's full pages by their tokens, so that `add_sequence` can find them.
@@ -250,17 +273,19 @@ class PagedQuantCache:
             token_ids: The sequence's tokens from its first. Pages beyond them are not published, and tokens beyond the
                 sequence are ignored.
             salt: Sequences with different salts never share. Put in it whatever else changes the keys, such as an
-                adapter or an image, or whoever must not learn of another's prompts.
+                adapter or an image, or whoever must not learn of another's prompts. The default is the sequence's own.
 
         Raises:
+            ValueError: If the salt or the tokens contradict those that the sequence already has.
             StepError: If a step is unfinished.
         """
         self._step.require_finished("publish")
         sequence, tokens = self._allocator[seq], prefixes.parse_tokens(token_ids)
-        names = prefixes.names_of(tokens, min(len(tokens), sequence.length) // PAGE, salt)
+        salt, names = prefixes.check_publication(sequence, tokens, prefixes.parse_salt(salt))
+        commit = partial(prefixes.publish, self._allocator, sequence, salt, names)
         self._step.end()
-        with self._step.journal.change(lambda: None):
-            prefixes.publish(self._allocator, sequence, names)
+        with self._step.journal.change(commit):
+            commit()
 
     def _remove[T](self, seq: int, result: T) -> T:
         """`result` is handed over inside the commit, so that no interruption loses both it and the sequence."""
@@ -288,7 +313,7 @@ class PagedQuantCache:
         if any(x.length + count > allocator.shape.context_limit for x, count in zip(sequences, numbers, strict=True)):
             return False
         try:
-            self._table_rows_to_add(allocator.plan_growth(sequences, numbers, True))
+            self._table_rows_to_add(allocator.plan_growth(sequences, numbers, append=True))
         except OutOfPagesError:
             return False
         return True
@@ -314,19 +339,19 @@ class PagedQuantCache:
         if graph_rows is not None:
             check_graph_step(graph_rows, numbers)
         growth = self._allocator.plan_growth(sequences, numbers, append)
-        may_be_short = growth.busy and not self._step.rows.have_room_for(growth)
+        may_be_short = growth.busy and not self._step.tables.have_room_for(growth)
         if may_be_short and (rows := self._table_rows_to_add(growth)):
             self._resize(replace(self._allocator.shape, least_table_rows=2 * rows))
             growth = self._allocator.plan_growth(sequences, numbers, append)
-        self._step.begin(growth, append, graph_rows is not None, hold, self._scratch.budgeted)
+        self._step.begin(growth, append=append, graph=graph_rows is not None, hold=hold)
 
     def _table_rows_to_add(self, growth: Growth) -> int:
         """Only many forks of a long prompt, all in one step, need more entries than the tables start with."""
-        rows = self._step.rows
+        rows = self._step.tables
         needed = rows.needed(growth.ends)
         if needed <= rows.count:
             return 0
-        if self._step.graphed or self._scratch.budgeted:
+        if self._step.graphed or self._scratch.fixed:
             message = (
                 f"the page table is too small for {len(growth.ends):,} sequences of {sum(growth.ends):,} tokens in one"
                 " step, and cannot grow under a graph or max_bytes: pass max_context, to the cache or to grow()"
@@ -344,8 +369,7 @@ class PagedQuantCache:
 
         If the step before that one has turned out to be unfinished, its sequences go back to where it began.
         """
-        aborted = self._step.abort()
-        return self._step.roll_back_earlier(self._truncate) or aborted
+        return self._step.abort(self._truncate)
 
     def fork(self, seq: int) -> int:
         """A new sequence with the same tokens. It shares the full pages, and gets a copy of the recent tokens.
@@ -356,7 +380,7 @@ class PagedQuantCache:
         """
         self._step.require_finished("fork")
         parent = self._allocator[seq]
-        self._allocator.check_room(parent.length, parent.lists)
+        self._allocator.check_room(parent)
         self._step.end()
         parent.quiet_until = 0  # its open page is shared too: it holds nothing yet, and whoever grows takes a fresh one
 
@@ -364,7 +388,7 @@ class PagedQuantCache:
             for layer in self._owners:
                 layer.storage.recent[child.slot] = layer.storage.recent[parent.slot]
 
-        return self._add(parent, parent.lists, copy_rings)
+        return self._add(parent, copy_rings)
 
     def check_truncate(self, seq: int, length: int) -> None:
         """Raise what `truncate` would, without changing anything."""
@@ -392,7 +416,7 @@ class PagedQuantCache:
 
         self._step.end()
         with self._step.journal.change(undo):
-            reopening.write(parts, reopening.reopened(kept[-1]) if parts else ())
+            reopening.write(parts, reopening.ring_contents(kept[-1]) if parts else ())
             self._allocator.truncate(sequence, length, kept)
 
     def _export(self, call: str, seq: int) -> saved.SavedSequence:
@@ -408,15 +432,16 @@ class PagedQuantCache:
         """
         return self._export("export", seq)
 
-    def _starts(self, sequence: saved.SavedSequence, name: str) -> list[PageList]:
-        sequence.check_model(self._model, name)
-        return [PageList(first) for first in sequence.first_pages(self._allocator.shape, self.dtype, name)]
+    def _outline(self, sequence: saved.SavedSequence, name: str) -> Sequence:
+        if self._model and isinstance(sequence.layout.get("model"), dict):  # only `from_config` names a model
+            identity.check_config(sequence.layout["model"], self._model, name)
+        return sequence.outline(self._allocator.shape, self.dtype, name)
 
-    def _import(self, sequence: saved.SavedSequence, starts: list[PageList]) -> int:
-        self._allocator.check_room(sequence.length, starts)
+    def _import(self, sequence: saved.SavedSequence, outline: Sequence) -> int:
+        self._allocator.check_room(outline)
         self._step.end()
-        shared = [len(start.held(sequence.length)) for start in starts]
-        return self._add(sequence, starts, lambda new: saved.fill(new, self._owners, sequence, shared))
+        shared = [len(start.held(sequence.length)) for start in outline.lists]
+        return self._add(outline, lambda new: saved.fill(new, self._owners, sequence, shared))
 
     def offload(self, seq: int) -> saved.SavedSequence:
         """Move a sequence to host memory, bit for bit, and free it here.
@@ -436,10 +461,10 @@ class PagedQuantCache:
         self._step.require_finished("restore")
         if not isinstance(sequence, saved.SavedSequence):
             raise TypeError(f"sequence must be what offload returned, got {type(sequence).__name__}")
-        starts = self._starts(sequence, "sequence")
+        outline = self._outline(sequence, "sequence")
         if prefix is not None:
-            saved.share_prefix(starts, self._allocator[prefix], self._owners, sequence)
-        return self._import(sequence, starts)
+            saved.share_prefix(outline.lists, self._allocator[prefix], self._owners, sequence)
+        return self._import(sequence, outline)
 
     def save(self, seq: int, path: FilePath) -> None:
         """Write a sequence to a safetensors file, atomically.
@@ -459,8 +484,8 @@ class PagedQuantCache:
         """
         self._step.require_finished("load")
         name = repr(str(path))
-        sequence = saved.read(path, lambda x: self._allocator.check_room(x.length, self._starts(x, name)))
-        return self._import(sequence, self._starts(sequence, name))
+        sequence = saved.read(path, lambda x: self._allocator.check_room(self._outline(x, name)))
+        return self._import(sequence, self._outline(sequence, name))
 
     def grow(
         self,
@@ -495,17 +520,21 @@ class PagedQuantCache:
         storage.check_room(shape, self.device)
         self._step.end()
         self._step.retire_graphs()
-        fresh = [group.allocate(shape, self._card, self.device) for group in self._groups]
-        for group in self._groups:
-            group.enlarge_layers(shape)
+        groups, scratch = self._step.groups, self._new_scratch(shape, budgeted=False)
+        tables = [devices.allocate(shape.table_shape, torch.int32, self.device) for _ in groups]
+        plans = [self._new_plan(shape, group.plan.extent) for group in groups]
+        for index, layer in enumerate(self._owners):
+            layer.member.kv_source.storage = self._new_storage(shape, index, layer.storage.table, layer.storage)
 
         def commit() -> None:
-            for group, (table, plan) in zip(self._groups, fresh, strict=True):
-                group.use(table, plan)
+            for layer in self._owners:
+                layer.member.kv_source.storage = layer.storage._replace(table=tables[layer.pool])
+            for group, plan in zip(groups, plans, strict=True):
+                group.plan, group.scratch = plan, scratch
             self._allocator.resize(shape)
-            self._step.rows.clear()
-            self._scratch.release()
+            self._step.tables.clear()
 
         with self._step.journal.change(commit):
             commit()
-        self._scratch.tensor = self._scratch.reserve(shape)
+        if self._q_heads:
+            scratch.reserve(self._q_heads)

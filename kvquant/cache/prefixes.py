@@ -13,11 +13,13 @@ import numpy as np
 import torch
 
 from kvquant.cache.allocator import Allocator
-from kvquant.cache.sequences import NO_PAGE, PageList, Sequence
+from kvquant.cache.sequences import MOST_REOPENED, NO_PAGE, NO_SLOT, PageList, Sequence
 from kvquant.format import checks
 from kvquant.format.layout import PAGE
 
 Salt = str | bytes | int | None
+Names = tuple[bytes, ...]
+PUBLISHED_REOPENED = 16  # reopened pages that are kept with published ones, or one for each sequence
 _PAGE_BYTES = 8 * PAGE
 
 
@@ -39,22 +41,54 @@ def parse_tokens(token_ids: Any) -> memoryview:
         raise TypeError(f"{expected}, got a list with another entry ({error})") from None
 
 
-def names_of(tokens: memoryview, pages: int, salt: Any) -> list[bytes]:
-    if not isinstance(salt, Salt):
-        raise TypeError(f"salt must be a str, bytes, an int or None, got {type(salt).__name__}")
-    # 1, "1" and b"1" are different salts. The prefix keeps a salt from posing as a page.
-    name, names = sha256(b"salt" + sha256(ascii(salt).encode()).digest()).digest(), []
+def parse_salt(salt: Any) -> bytes | None:
+    """A digest of its value, whatever its class makes of that. 1, "1" and b"1" are different salts."""
+    if salt is None:
+        return None
+    if isinstance(salt, str):
+        return sha256(b"s" + str.encode(salt, errors="surrogatepass")).digest()
+    if isinstance(salt, bytes):
+        return sha256(b"b" + bytes.hex(salt).encode()).digest()
+    if isinstance(salt, int | np.integer):
+        return sha256(b"i" + hex(salt).encode()).digest()
+    raise TypeError(f"salt must be a str, bytes, an int or None, got {type(salt).__name__}")
+
+
+def _names_of(tokens: memoryview, pages: int, salt: bytes | None) -> Names:
+    name, names = sha256(b"salt" + (salt or b"")).digest(), []  # the prefix keeps a salt from posing as a page
     data = tokens[: pages * PAGE].tobytes()
     for start in range(0, len(data), _PAGE_BYTES):
         name = sha256(name + data[start : start + _PAGE_BYTES]).digest()
         names.append(name)
-    return names
+    return tuple(names)
 
 
-def publish(allocator: Allocator, sequence: Sequence, names: list[bytes]) -> None:
+def check_publication(sequence: Sequence, tokens: memoryview, salt: bytes | None) -> tuple[bytes | None, Names]:
+    """The sequence's salt and names once it has published these tokens."""
+    if salt not in (None, sequence.salt) and (sequence.salt is not None or sequence.names):
+        own = "the one that the sequence has" if sequence.salt else "None, as the sequence shares pages that have none"
+        raise ValueError(f"salt must be {own}, got another")
+    salt = salt or sequence.salt
+    names = _names_of(tokens, min(len(tokens), sequence.length) // PAGE, salt)
+    known = min(len(names), len(sequence.names))
+    if known and names[known - 1] != sequence.names[known - 1]:
+        page = next(page for page in range(known) if names[page] != sequence.names[page])
+        raise ValueError(
+            "token_ids must start with the tokens that the sequence has found or published, got others among"
+            f" positions {page * PAGE} to {page * PAGE + PAGE - 1}"
+        )
+    return salt, names
+
+
+def publish(allocator: Allocator, sequence: Sequence, salt: bytes | None, names: Names) -> None:
+    """It may be repeated. A page that was reopened takes its first tokens along, for whoever finds and reopens it."""
+    sequence.salt, sequence.names = salt, max(sequence.names, names, key=len)
     for pool, pages in zip(allocator.pools, sequence.lists, strict=True):
         for index in range(pages.first, len(names)):
             pool.name(pages.ids[index], names[index])
+    if own := {names[x.length // PAGE]: x for x in sequence.reopened if x.length // PAGE < len(names)}:
+        kept = [*((name, x) for name, x in allocator.reopened.items() if name not in own), *own.items()]
+        allocator.reopened = dict(kept[-max(PUBLISHED_REOPENED, allocator.shape.max_seqs) :])
 
 
 def _starts_of_runs(pages: list[int]) -> list[int]:
@@ -65,8 +99,9 @@ def _starts_of_runs(pages: list[int]) -> list[int]:
     return starts
 
 
-def find(allocator: Allocator, names: list[bytes]) -> tuple[int, list[PageList]]:
-    """The most leading pages that a sequence can start on, and each pool's. A window needs only its last ones."""
+def find(allocator: Allocator, tokens: memoryview, salt: bytes | None) -> Sequence:
+    """A start on the most leading pages that leave a token to compute. A window needs only its last ones."""
+    names = _names_of(tokens, (min(max(len(tokens), 1), allocator.shape.context_limit) - 1) // PAGE, salt)
     windows = allocator.shape.windows
     found = [[pool.named.get(name, NO_PAGE) for name in names] for pool in allocator.pools]
     runs = [_starts_of_runs(pages) for pages in found]
@@ -77,7 +112,9 @@ def find(allocator: Allocator, names: list[bytes]) -> tuple[int, list[PageList]]
     for pages, run, window in zip(found, runs, windows, strict=True):
         first = max(run[count], allocator.shape.first_kept_page(count * PAGE, window))
         lists.append(PageList(first, pages[:count]))
-    return count, lists
+    names, known = names[:count], allocator.reopened
+    reopened = tuple(known[name] for name in names if name in known)[-MOST_REOPENED:] if known else ()
+    return Sequence(NO_SLOT, lists, count * PAGE, floor=count, reopened=reopened, salt=salt, names=names)
 
 
 def _first_needed(pages: int, window: int | None) -> int:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from kvquant.format.layout import PAGE, RING
 from kvquant.format.sizes import pages_for
 
-NO_PAGE = -1
+NO_PAGE = NO_SLOT = -1
+MOST_REOPENED = 8  # that a sequence keeps
 
 
 @dataclass(slots=True)
@@ -26,9 +27,9 @@ class PageList:
 
 
 class ReopenedPage(NamedTuple):
-    """The tokens before `length` in a page that a truncation cut, as it read them.
+    """The tokens before `length` in a page that a truncation reopened, as it read them.
 
-    They are quantized again when the page refills. The next cut starts from these, so that errors do not pile up.
+    They are quantized again when the page refills. The next truncation starts from these, so no error piles up.
     """
 
     length: int
@@ -41,7 +42,9 @@ class Sequence:
     lists: list[PageList]  # one per pool
     length: int = 0
     floor: int = 0  # the ring lacks tokens of the pages before this one; `ring_floor` brings it up to date
-    reopened: tuple[ReopenedPage, ...] = ()  # at most one a page, in order
+    reopened: tuple[ReopenedPage, ...] = ()  # at most one a page, the latest used last
+    salt: bytes | None = None  # its digest
+    names: tuple[bytes, ...] = ()  # of the leading pages that it has found or published
     quiet_until: int = 0  # growing to this length changes no page and no entry of the tables
     row: int = 0  # where its entries start in the page tables
     room: int = -1  # the length that its rows there can hold; -1 if it has none
@@ -59,12 +62,12 @@ class Snapshot:
 
     def __init__(self, sequence: Sequence) -> None:
         page = sequence.length // PAGE
-        self.sequence, self._fields = sequence, (sequence.length, sequence.floor, sequence.reopened)
+        self.sequence, self._fields = sequence, (sequence.length, sequence.floor, sequence.reopened, sequence.names)
         self._lists = [(pages.first, pages.ids[page : page + 1]) for pages in sequence.lists]
 
     def go_back(self) -> None:
         sequence = self.sequence
-        sequence.length, sequence.floor, sequence.reopened = self._fields
+        sequence.length, sequence.floor, sequence.reopened, sequence.names = self._fields
         sequence.quiet_until, page = 0, sequence.length // PAGE
         for pages, (first, open_page) in zip(sequence.lists, self._lists, strict=True):
             pages.first, pages.ids[page : page + 1] = first, open_page

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import cache
 from itertools import accumulate
+from typing import NamedTuple
 
 PAGE = 64  # tokens in a page
 RING = 128  # slots for a sequence's recent tokens
@@ -131,46 +131,51 @@ def _exact_record(head_dim: int, element_bytes: int) -> Record:
     return Record(head_dim, fmt, fmt, *accumulate(sizes, initial=0))
 
 
-class Header(IntEnum):
-    """The columns of a plan's first row."""
+class Header(NamedTuple):
+    """A plan's first row."""
 
-    TASKS = 0
-    TOKENS = 1  # rows of q from here on are padding
-    UNITS = 2  # of decode work, which the workers share equally
-    APPEND = 3  # 0 if the step only asks queries
-    MAX_ROWS = 4  # rows of the page table that a sequence's entries may run on over
-    CALLS = 5  # the kernels add 1 for each layer call that had a row for every token
+    tasks: int
+    tokens: int  # rows of q from here on are padding
+    units: int  # of decode work, which the workers share equally
+    append: int  # 0 if the step only asks queries
+    max_rows: int  # of the page table, that a sequence's entries may run on over
+    calls: int  # the kernels add 1 for each layer call that had a row for every token
 
 
-class Column(IntEnum):
-    """The columns of a plan's other rows, one per task. A closing row holds the total in UNIT.
+class Task(NamedTuple):
+    """Each of a plan's other rows: a sequence's part of the step, or `TASK_TOKENS` tokens of it if the step is short.
 
-    A task is a sequence's part of the step, or `TASK_TOKENS` tokens of it if the step is short.
+    A closing row holds the totals in `row` and `unit`.
     """
 
-    SLOT = 0  # the sequence's ring
-    LENGTH = 1  # tokens cached before the step
-    COUNT = 2  # the sequence's tokens in the step
-    OFFSET = 3  # how many of them come before this task
-    ROW = 4  # the task's first row of q
-    FIRST_PAGE = 5  # the first page inside the window
-    PAGED = 6  # pages read quantized; the ring has the rest
-    UNIT = 7  # units of decode work in all earlier tasks
-    TABLE_ROW = 8  # where its entries start in the page table
+    slot: int  # the sequence's ring
+    length: int  # tokens cached before the step
+    tokens: int  # the sequence's tokens in the step
+    offset: int  # how many of them come before this task
+    row: int  # the task's first row of q
+    first_page: int  # the first page inside the window
+    paged: int  # pages read quantized; the ring has the rest
+    unit: int  # units of decode work in all earlier tasks
+    table_row: int  # where its entries start in the page table
 
 
-PLAN_WIDTH = len(Column)
+PLAN_WIDTH = len(Task._fields)
+HEADER, COLUMN = Header(*range(len(Header._fields))), Task(*range(PLAN_WIDTH))  # each field's place in its row
+
+
+def most_tasks(max_seqs: int) -> int:
+    return max_seqs * (SHORT_STEP // TASK_TOKENS)
 
 
 def plan_rows(max_seqs: int) -> int:
-    return max_seqs * (SHORT_STEP // TASK_TOKENS) + 2
-
-
-def partial_rows(workers: int, tasks: int, task_tokens: int) -> int:
-    """A step's partial results for one query head. Worker w leaves those of task t in part w + t."""
-    return (workers + tasks) * task_tokens
+    return most_tasks(max_seqs) + 2
 
 
 def partial_width(head_dim: int) -> int:
     """Floats in a split's result for one query head."""
     return head_dim + PARTIAL_EXTRA
+
+
+def partial_floats(workers: int, tasks: int, task_tokens: int, q_heads: int, head_dim: int) -> int:
+    """The scratch for a step's partial results. Worker w leaves those of task t in part w + t."""
+    return (workers + tasks) * task_tokens * q_heads * partial_width(head_dim)

@@ -19,8 +19,8 @@ from kvquant.format.layout import (
     TASK_TOKENS,
     UNIT_TOKENS,
     Record,
-    partial_rows,
-    partial_width,
+    most_tasks,
+    partial_floats,
     plan_rows,
 )
 
@@ -132,9 +132,8 @@ class CacheShape:
     def partial_floats(self, q_heads: int, card: cards.Card, drafts: bool = False) -> int:
         """The scratch that a one-token step's splits need, or with `drafts` those of any step."""
         workers = max(self.workers(window, card) for window in self.windows)
-        tasks, tokens = (plan_rows(self.max_seqs) - 2, TASK_TOKENS) if drafts else (self.max_seqs, 1)
-        width = max(partial_width(layer.record.head_dim) for layer in self.layers)
-        return partial_rows(workers, tasks, tokens) * q_heads * width
+        tasks, tokens = (most_tasks(self.max_seqs), TASK_TOKENS) if drafts else (self.max_seqs, 1)
+        return partial_floats(workers, tasks, tokens, q_heads, max(layer.record.head_dim for layer in self.layers))
 
     def workspace_bytes(self) -> int:
         """The most that widening for a chunk takes: part of one layer of one sequence, in the model's dtype."""

@@ -12,28 +12,34 @@ from kvquant.format.checks import FormatSpec
 from kvquant.hf.pool import BatchPool
 
 
+def _no_dense_tensor(layer: Any, *value: Any) -> None:
+    """transformers itself only sets them to None."""
+    if not value or value[0] is not None:
+        raise AttributeError("a kvquant layer keeps quantized pages, so it has no keys and values to read or replace")
+
+
 class QuantLayer(CacheLayerMixin):
     """One layer of a pool. The cache updates, reorders and crops the pools."""
 
     is_croppable = True
     supports_early_init = False
+    keys = values = property(_no_dense_tensor, _no_dense_tensor)
+    last_reader: int  # of its keys
 
     def __init__(
-        self, number: int, pool: BatchPool, format: FormatSpec, stock: Any, kv_source: QuantLayer | None = None
+        self, number: int, pool: BatchPool, format: FormatSpec, stock: Any, reads_from: QuantLayer | None = None
     ) -> None:
         """`number` is the layer's in the model. `stock` is transformers' own, in case no page can hold its keys."""
         CacheLayerMixin.__init__(self)
-        self.number, self.pool, self.stock, self.kv_source = number, pool, stock, kv_source
-        self.index: int = pool.add_layer(format, None if kv_source is None else kv_source.index)
-        self.last_reader = number  # of its keys
+        self.number, self.pool, self.stock, self.reads_from = number, pool, stock, reads_from
+        self.index: int = pool.add_layer(format, None if reads_from is None else reads_from.index)
+        self.kv_source.last_reader = number
         self.is_sliding = pool.window is not None
-        if kv_source is not None:
-            kv_source.last_reader = number
+        self.added = 0  # positions, in the pass under way
 
     @property
-    def owner(self) -> QuantLayer:
-        """The layer whose keys it reads."""
-        return self if self.kv_source is None else self.kv_source
+    def kv_source(self) -> QuantLayer:
+        return self if self.reads_from is None else self.reads_from
 
     def unquantized(self) -> Any:
         return self.stock
@@ -52,7 +58,7 @@ class QuantLayer(CacheLayerMixin):
         return [torch.cat(parts, 2) for parts in zip(past, new, strict=True)]
 
     def get_seq_length(self) -> int:
-        return self.pool.real.shape[1] + self.pool.current.added.get(self.index, 0)
+        return self.pool.real.shape[1] + self.added
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.pool.real.shape[1] - self._first_visible() + query_length, self._first_visible()
@@ -81,12 +87,8 @@ class HybridLayer(QuantLayer, LinearAttentionAndFullAttentionLayer):
         self._of_attention = {*vars(self), "_of_attention"}
         LinearAttentionLayer.__init__(self, number_of_states=stock.number_of_states)
 
-    def state(self) -> dict[str, Any]:
-        """The attributes that belong to the recurrent part."""
-        return {name: value for name, value in vars(self).items() if name not in self._of_attention}
-
     def unquantized(self) -> Any:
-        vars(self.stock).update(self.state())
+        vars(self.stock).update({name: value for name, value in vars(self).items() if name not in self._of_attention})
         return self.stock
 
     def activate_past_recording(self, *args: Any, **kwargs: Any) -> None:

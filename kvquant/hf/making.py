@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from transformers import DynamicCache, PreTrainedModel
+from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 from transformers import cache_utils as stock
 
 from kvquant.format import checks
@@ -14,7 +14,7 @@ from kvquant.hf import wrappers
 from kvquant.hf.cache import QuantCache
 from kvquant.hf.layers import HybridLayer, QuantLayer
 from kvquant.hf.pool import BatchPool
-from kvquant.model.rules import layer_links, read_architecture
+from kvquant.model.rules import Link, layer_links, read_architecture
 
 _OURS = {
     stock.DynamicLayer: QuantLayer,
@@ -40,6 +40,18 @@ def _shapes(config: Any) -> dict[int, tuple[int, int]]:
         return {layer.index: (layer.kv_heads, layer.key_dim) for layer in read_architecture(config).layers}
     except (NotImplementedError, ValueError):
         return {}
+
+
+def _obstacle(model: Any, config: Any) -> str | None:
+    if model.config.is_encoder_decoder:
+        return "it is an encoder-decoder, and kvquant serves decoder-only models"
+    if not model._can_set_attn_implementation():
+        return "its attention cannot be replaced"
+    if not GenerationMixin._supports_default_dynamic_cache.__func__(type(model)):
+        return "it needs a cache of its own kind"
+    if getattr(config, "cross_attention_layers", None):
+        return "some of its layers have cross-attention"
+    return None
 
 
 def unwrapped(model: Any) -> Any:
@@ -70,25 +82,27 @@ def make_cache(
         NotImplementedError: If the kernels can serve none of the model's layers.
     """
     model = unwrapped(model)
-    if model.config.is_encoder_decoder:
-        raise NotImplementedError(f"kvquant serves decoder-only models, got the encoder-decoder {type(model).__name__}")
     config = model.config.get_text_config(decoder=True)
-    if not model._can_set_attn_implementation():
-        raise NotImplementedError(f"kvquant cannot serve {type(model).__name__}: its attention cannot be replaced")
+    if obstacle := _obstacle(model, config):
+        raise NotImplementedError(f"kvquant cannot serve {type(model).__name__}: {obstacle}")
     if max_cache_len is not None:
         max_cache_len = checks.whole("max_cache_len", max_cache_len, 1, checks.MAX_CONTEXT)
     layers = DynamicCache(config=model.config).layers  # transformers chooses each layer's kind
     formats = checks.per_layer("format", format, max(len(layers), config.num_hidden_layers), checks.parse_format)
     links, shapes, devices = layer_links(config), _shapes(model.config), layer_devices(model.get_decoder())
     pools: dict[Any, BatchPool] = {}
-    borrowers, others = {}, []
+    sharing, others = {}, []
     for number, own_format in enumerate(formats):
-        aligned, kv_source = links.get(number, (False, None))
+        aligned, kv_source, attends = links.get(number, Link())
         own = layers[number] if number < len(layers) else None
         if kv_source is not None:
             if isinstance(layers[kv_source], QuantLayer):
-                borrowers[number] = QuantLayer(number, layers[kv_source].pool, own_format, None, layers[kv_source])
+                sharing[number] = QuantLayer(number, layers[kv_source].pool, own_format, None, layers[kv_source])
         elif type(own) in _OURS:
+            if not attends:
+                raise NotImplementedError(
+                    f"kvquant cannot serve {type(model).__name__}: it keeps state outside the cache"
+                )
             window = getattr(own, "sliding_window", None)
             pool = BatchPool(window, aligned and window is not None, max_cache_len, backend)
             pool = pools.setdefault((devices.get(number), window, aligned, shapes.get(number)), pool)
@@ -97,8 +111,7 @@ def make_cache(
             others.append(number)
     if not pools:
         raise NotImplementedError(f"kvquant cannot serve {type(model).__name__}: it has no plain attention layer")
-    wrappers.wrap(model)
-    cache = QuantCache(layers, borrowers, max_cache_len)
+    cache = QuantCache(layers, sharing, max_cache_len, wrappers.wrap(model))
     if others:
         cache.warn(f"layers {others} keep other state beside their keys, and stay unquantized")
     return cache

@@ -17,7 +17,9 @@ from transformers.masking_utils import (
     sliding_window_causal_mask_function,
 )
 
-from kvquant.hf.lazy import LazyTensor, source_of
+from kvquant.hf.lazy import LazyTensor, plain, source_of
+
+Real = NDArray[np.bool_]  # [batch, positions]: False for padding
 
 HIDDEN = -1000.0  # people also hide a position with -1e4 or -1e9
 
@@ -66,8 +68,7 @@ class Mask:
         return sdpa_mask(**self._arguments)
 
     @cached_property
-    def real(self) -> NDArray[np.bool_] | None:
-        """[batch, positions]: False for padding."""
+    def real(self) -> Real | None:
         padding = self._arguments.get("attention_mask")
         return None if padding is None else padding.bool().cpu().numpy()
 
@@ -101,15 +102,37 @@ class _LazyMask(LazyTensor):
         return self.built()[index]
 
 
-def real_on_diagonal(mask: Tensor, batch: int, tokens: int) -> NDArray[np.bool_]:
-    """[batch, tokens] from a 4D mask of the caller's own: a new token that cannot see itself is padding."""
-    diagonal = mask[..., -tokens:].diagonal(dim1=-2, dim2=-1)
-    visible = diagonal if mask.dtype == torch.bool else diagonal > torch.finfo(mask.dtype).min / 2
-    return visible.any(1).expand(batch, tokens).cpu().numpy()
+def _refuse_shown_padding(shown: Real, stored: Real) -> None:
+    if (shown & ~stored).any():
+        raise ValueError(
+            "attention_mask must keep masking the earlier padding, which was not stored, but it shows some of it"
+        )
 
 
-def shown_before(mask: Tensor, tokens: int) -> NDArray[np.bool_]:
-    """[batch, earlier positions] from such a mask: those to which a new token that is no padding gives any weight."""
-    visible = mask if mask.dtype == torch.bool else mask > HIDDEN
-    asking = visible[..., -tokens:].diagonal(dim1=-2, dim2=-1)
-    return (visible[..., :-tokens] & asking[..., None]).any(2).any(1).cpu().numpy()
+def new_tokens(real: Real | None, stored: Real, batch: int, tokens: int) -> tuple[Real, bool]:
+    """From a 2D mask: which of a pass's positions are not padding, and whether it hides a token that is `stored`."""
+    past, end = stored.shape[1], stored.shape[1] + tokens
+    real = np.ones((batch, end), bool) if real is None else real
+    if real.shape[0] != batch or real.shape[1] < end or (past and len(stored) != batch):
+        expected = [len(stored) or batch, end]
+        raise ValueError(
+            f"attention_mask must cover the cached and the new positions, {expected}, got {list(real.shape)}"
+        )
+    changed = past > 0 and not np.array_equal(real[:, :past], stored)
+    if changed:
+        _refuse_shown_padding(real[:, :past], stored)
+    return real[:, past:end], changed
+
+
+def new_tokens_of(mask: Tensor | None, stored: Real, batch: int, tokens: int) -> tuple[Real, bool]:
+    """The same from a call's mask. In a 4D one of the caller's own, a token that cannot see itself is padding."""
+    if mask is None or source_of(mask):
+        return new_tokens(None if mask is None else source_of(mask).real, stored, batch, tokens)
+    given: Tensor = plain(mask)
+    diagonal = given[..., -tokens:].diagonal(dim1=-2, dim2=-1)
+    if not stored.all():
+        visible, asking = (x if x.dtype == torch.bool else x > HIDDEN for x in (given, diagonal))
+        shown = (visible[..., :-tokens] & asking[..., None]).any(2).any(1).cpu().numpy()[:, -stored.shape[1] :]
+        _refuse_shown_padding(shown, stored[:, stored.shape[1] - shown.shape[1] :])
+    real = diagonal if given.dtype == torch.bool else diagonal > torch.finfo(given.dtype).min / 2
+    return real.any(1).expand(batch, tokens).cpu().numpy(), False

@@ -3,31 +3,28 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from kvquant.cache.paged import PagedQuantCache
 from kvquant.format.checks import MAX_CONTEXT, FormatSpec
 from kvquant.format.errors import OutOfPagesError
 from kvquant.format.layout import PAGE, ROLLBACK
+from kvquant.hf.masks import Real
 
 GROWTH = 8  # a full pool grows by an eighth, so the copies cost a constant per token
 DRAFT_ROLLBACK = 512  # tokens that a windowed layer keeps behind its window during assisted generation
 
 
-@dataclass
-class PoolPass:
-    """A pool's part of the forward pass under way."""
+class NewTokens(NamedTuple):
+    """Those of a step that the host has begun."""
 
-    added: dict[int, int] = field(default_factory=dict)  # the positions that each layer has been given
-    real: NDArray[np.bool_] | None = None  # [batch, positions]: which of them are stored. None until the step begins
-    packed: Tensor | None = None  # their indices, unless all are
-    obstacle: str | None = None  # why the kernels cannot serve the pass
+    real: Real
+    packed: Tensor | None  # the indices of those that are stored, unless all are
+    obstacle: str | None  # why the kernels cannot serve them
 
 
 class BatchPool:
@@ -39,10 +36,9 @@ class BatchPool:
         self.formats: list[FormatSpec] = []
         self.reads_from: list[int | None] = []
         self.cache: PagedQuantCache | None = None
-        self.emptied: PagedQuantCache | None = None  # what `reset` has kept for the next batch
         self.rows: list[int] = []  # a sequence for each row of the batch
-        self.real: NDArray[np.bool_] = np.ones((0, 0), bool)  # [batch, positions]: which ones are stored
-        self.current = PoolPass()
+        self.real: Real = np.ones((0, 0), bool)
+        self.new: NewTokens | None = None
         self.rollback, self._context = ROLLBACK, 0
 
     def add_layer(self, format: FormatSpec, reads_from: int | None) -> int:
@@ -55,14 +51,10 @@ class BatchPool:
         assert self.cache is not None, "the pool has had no forward pass"
         return self.cache
 
-    @property
-    def needs_deeper_rollback(self) -> bool:
-        return self.window is not None and self.rollback != DRAFT_ROLLBACK
-
     def allow_drafts(self) -> None:
-        if self.needs_deeper_rollback:
-            if held := self.cache or self.emptied:
-                held.grow(max_rollback=DRAFT_ROLLBACK)
+        if self.window is not None and self.rollback != DRAFT_ROLLBACK:
+            if self.cache is not None:
+                self.cache.grow(max_rollback=DRAFT_ROLLBACK)
             self.rollback = DRAFT_ROLLBACK
 
     def _context_for(self, positions: int) -> int:
@@ -74,18 +66,18 @@ class BatchPool:
         return self.max_cache_len
 
     def can_reuse(self, like: Tensor) -> bool:
-        """Whether the emptied cache serves values `like` [batch, KV heads, tokens, head_dim]."""
-        if self.emptied is None:
+        """Whether the cache that `reset` has kept serves values `like` [batch, KV heads, tokens, head_dim]."""
+        if self.cache is None:
             return False
-        recent = self.emptied.layers[0].storage.recent
+        recent = self.cache.layers[0].storage.recent
         shapes = [(x.shape[0], x.shape[1], x.shape[-1], x.dtype, x.device) for x in (recent, like)]
         return shapes[0] == shapes[1]
 
-    def allocate(self, real: NDArray[np.bool_], like: Tensor) -> PagedQuantCache:
+    def allocate(self, real: Real, like: Tensor) -> PagedQuantCache:
         """Room for the `real` positions of values `like` [batch, KV heads, tokens, head_dim]."""
         batch, heads, _, head_dim = like.shape
         self._context = self._context_for(real.shape[1])
-        self.cache, self.emptied = self.emptied if self.can_reuse(like) else None, None
+        self.cache = self.cache if self.can_reuse(like) else None
         self.cache = self.cache or PagedQuantCache(
             len(self.formats),
             heads,
@@ -104,48 +96,47 @@ class BatchPool:
         )
         return self.cache
 
-    def begin(self, real: NDArray[np.bool_], like: Tensor | None = None) -> None:
-        """Start a step whose positions [batch, tokens] are `real` or padding. The first step needs its values."""
-        if self.cache is None:
+    def begin(self, real: Real, like: Tensor | None = None, hides_tokens: bool = False) -> None:
+        """Start a step whose positions are `real` or padding. The first step needs its values."""
+        if not self.rows:
             assert like is not None
-            self.cache = self.allocate(real, like)
-            self.rows, self.real = [self.cache.add_sequence() for _ in real], real[:, :0]
+            self.allocate(real, like)
+            self.rows, self.real = [self.paged.add_sequence() for _ in real], real[:, :0]
         batch, counts, positions = len(real), real.sum(1).tolist(), self.real.shape[1] + real.shape[1]
         if positions > self._context:
             context = self._context_for(positions)
-            self.cache.grow(max_context=context)
+            self.paged.grow(max_context=context)
             self._context = context
         while True:
             try:
-                self.cache.begin_step(
-                    {seq: count for seq, count in zip(self.rows, counts, strict=True) if count}, hold=True
+                self.paged.begin_step(
+                    {x: count for x, count in zip(self.rows, counts, strict=True) if count}, hold=True
                 )
                 break
             except OutOfPagesError:
-                size = self.cache.max_tokens
-                self.cache.grow(max_tokens=size + max(size // GROWTH, sum(counts) + PAGE * batch))
-        self.current.real = real
-        self.current.packed = None if real.all() else torch.from_numpy(np.flatnonzero(real)).to(self.cache.device)
+                size = self.paged.max_tokens
+                self.paged.grow(max_tokens=size + max(size // GROWTH, sum(counts) + PAGE * batch))
+        packed = None if real.all() else torch.from_numpy(np.flatnonzero(real)).to(self.paged.device)
+        self.new = NewTokens(real, packed, self.obstacle(real, hides_tokens))
 
     def keep(self) -> None:
-        if self.current.real is not None:
+        if self.new is not None:
             self.paged.end_step()
-            self.real = np.concatenate([self.real, self.current.real], 1)
-        self.current = PoolPass()
+            self.real, self.new = np.concatenate([self.real, self.new.real], 1), None
 
     def undo(self) -> None:
-        if not self.real.size:
+        if self.real.size:
+            self.paged.abort_step()
+        else:
             self.reset()
-        elif self.cache is not None:
-            self.cache.abort_step()
-        self.current = PoolPass()
+        self.new = None
 
     def pack(self, x: Tensor) -> Tensor:
         """[batch, heads, tokens, head_dim] to the cache's rows. In decoding, each operation saved here shows."""
         tokens = x.select(2, 0) if x.shape[2] == 1 else x.transpose(1, 2).flatten(0, 1)
         if tokens.dtype != self.paged.dtype or tokens.device != self.paged.device:
             tokens = tokens.to(self.paged.device, self.paged.dtype)
-        return tokens if self.current.packed is None else tokens[self.current.packed]
+        return tokens if self.new is None or self.new.packed is None else tokens[self.new.packed]
 
     def _own(self, index: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """A layer that reads another's keys is called without."""
@@ -158,27 +149,33 @@ class BatchPool:
         """[batch, tokens, heads, head_dim] on the pool's device, from inputs [batch, heads, tokens, head_dim]."""
         batch, heads, tokens, head_dim = q.shape
         out: Tensor = self.paged.layers[index](self.pack(q), *self._own(index, k, v), **options)
-        if self.current.packed is None:
+        if self.new is None or self.new.packed is None:
             return out.view(batch, tokens, heads, head_dim)
         padded = out.new_zeros(batch * tokens, heads, head_dim)
-        padded[self.current.packed] = out
+        padded[self.new.packed] = out
         out = padded.unflatten(0, (batch, tokens))
-        assert self.current.real is not None
-        if ended := np.flatnonzero(~self.current.real[:, -1]).tolist():
+        if ended := np.flatnonzero(~self.new.real[:, -1]).tolist():
             # `generate` samples from the last position even where it is padding. That query sees all of its row.
             last, seqs = q[ended, :, -1].to(out.dtype), [self.rows[row] for row in ended]
             out[ended, -1] = self.paged.layers[index].query_stored(last, seqs, **options)
         return out
 
-    def obstacle(self, new: NDArray[np.bool_]) -> str | None:
+    def can_decode(self, steps: int) -> bool:
+        """Whether the kernels serve each of this many steps of one token."""
+        ahead = np.ones((len(self.rows), max(1, min(steps, self.window or 0))), bool)
+        return bool(self.rows) and not self.obstacle(ahead)
+
+    def obstacle(self, new: Real, hides_tokens: bool = False) -> str | None:
         """Why the kernels cannot serve a step with these `new` positions."""
+        if hides_tokens:
+            return "the attention mask hides tokens that are already cached"
         if self._window_counts_padding(new):
             return "there is padding after the first token, inside a sliding window or a chunk"
         if not new[:, -1].all() and any(kv_source is not None for kv_source in self.reads_from):
             return "a row ends in padding, and some layers read another layer's keys"
         return None
 
-    def _window_counts_padding(self, new: NDArray[np.bool_]) -> bool:
+    def _window_counts_padding(self, new: Real) -> bool:
         """Whether padding after a row's first token moves the start of a window that hides some of the row.
 
         transformers counts such positions against the window. The kernels count stored tokens.
@@ -203,7 +200,7 @@ class BatchPool:
 
     def select(self, rows: list[int]) -> None:
         """Make the batch these rows. One that repeats is forked, so beams share their pages."""
-        if self.cache is None:
+        if self.cache is None or not self.rows:
             return
         wanted = [self.rows[row] for row in rows]
         if len(wanted) > self.cache.max_seqs:
@@ -234,10 +231,10 @@ class BatchPool:
 
     def reset(self) -> None:
         """A bounded pool keeps its tensors, so that the graphs that hold their addresses serve the next batch."""
-        if self.cache is not None and self.max_cache_len is not None:
+        if self.cache is None or self.max_cache_len is None:
+            self.cache = None
+        else:
             self.cache.abort_step()
             for seq in self.cache.sequences:
                 self.cache.free(seq)
-            self.emptied = self.cache
-        self.cache, self.rows = None, []
-        self.real, self.current = np.ones((0, 0), bool), PoolPass()
+        self.rows, self.real, self.new = [], np.ones((0, 0), bool), None

@@ -1,29 +1,74 @@
-"""The methods of a model that must notice a kvquant cache. Without one, each is the model's own.
+"""How transformers comes to notice a kvquant cache. Without one, a model computes what it did before.
 
-They are wrapped on the class, so that a copy of a model runs its own modules. Hooks would not do: they miss direct
+Methods are wrapped on the class, so that a copy of a model runs its own modules. Hooks would not do: they miss direct
 calls of `forward`, and PyTorch skips even an `always_call` one on Ctrl-C.
+
+transformers asks a config which attention to use, for the mask and in every layer. The answer is ours for the one
+config whose model the asking thread is running with a kvquant cache, so nothing that two threads share is switched.
 """
 
 from __future__ import annotations
 
 import inspect
 import threading
+import uuid
 import warnings
 from collections.abc import Callable
 from functools import cache, partial, update_wrapper, wraps
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from kvquant.hf import dispatch
+from kvquant.hf import passes
+from kvquant.hf.attention import Call
 from kvquant.hf.cache import QuantCache
+from kvquant.hf.masks import Mask
 
+NAME = "kvquant"
 KEYWORDS = "past_key_values", "cache"
-# The arguments that leave a single new token's mask plainly causal.
-PLAIN = {*KEYWORDS, "input_ids", "inputs_embeds", "attention_mask", "position_ids", "cache_position", "use_cache"}
-PLAIN |= {"logits_to_keep", "return_dict", "output_hidden_states", "token_type_ids", "mm_token_type_ids"}
+POSITIONAL = "dropout", "scaling", "is_causal"  # what follows the mask in transformers' SDPA function
+MODEL_STATE = ("rope_deltas",)  # attributes in which a model keeps something of its latest prompt
 _lock = threading.Lock()
+
+
+class _Thread(threading.local):
+    """The config and the cache of the pass that this thread is in, and whether the model's own attention is eager."""
+
+    def __init__(self) -> None:
+        self.serving: tuple[Any, QuantCache, bool] | None = None
+
+
+class _Tag:
+    """It tells a model from all others. A copy of the model gets a new one."""
+
+    def __init__(self) -> None:
+        self.name = uuid.uuid4().hex
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Tag, ()
+
+
+_thread = _Thread()
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    if _thread.serving is None:
+        raise ValueError(f"attn_implementation must not be {NAME!r}: pass make_cache(model) to the model instead")
+    _, cache, eager = _thread.serving
+    kwargs.update(zip(POSITIONAL[: len(args)], args, strict=True))
+    return cache.current.attend(Call(module, query, key, value, attention_mask, kwargs, eager))
+
+
+def _mask(**arguments: Any) -> Tensor | None:
+    return None if _thread.serving is not None and _thread.serving[1].in_decode_pass else Mask(arguments).lazy()
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _mask)
 
 
 @cache
@@ -36,36 +81,41 @@ def cache_keyword(model: Any) -> str:
     return _keyword_of(type(model).forward)
 
 
-def _forward(model: Any, call: Callable[..., Any], cache: QuantCache, kwargs: dict[str, Any]) -> Any:
-    if not getattr(model, "_served_by_kvquant", None):
-        raise RuntimeError("this cache must be passed to a call of the model that make_cache was given")
-    config = model.config.get_text_config(decoder=True)
-    return dispatch.serve(config, cache, partial(cache.run_pass, partial(call, **kwargs)))
+def _state_holders(model: Any) -> dict[str, Any]:
+    return {name: x for name in MODEL_STATE for x in (model, model.base_model) if name in vars(x)}
+
+
+def _hand_back_state(model: Any, cache: QuantCache) -> None:
+    """The model may have served another cache since, or be another process's."""
+    for name, holder in _state_holders(model).items() if cache.model_state else ():
+        state = cache.model_state.get(name)
+        setattr(holder, name, None if state is None else state.to(model.device))
+
+
+def _serve(model: Any, cache: QuantCache, forward: Callable[[], Any], like: Any, kwargs: dict[str, Any]) -> Any:
+    """Run one pass. Given its input, `like`, it takes the decode form."""
+    if kwargs.get("position_ids") is None:  # or else `generate` has done it, and may have moved on
+        _hand_back_state(model, cache)
+    outer, config = _thread.serving, model.config.get_text_config(decoder=True)
+    try:
+        try:
+            _thread.serving = config, cache, config._attn_implementation_internal == "eager"
+            result = passes.ForwardPass(cache, decodes=like is not None).run(
+                forward, like, kwargs.get("attention_mask")
+            )
+        finally:
+            _thread.serving = outer
+    finally:  # Ctrl-C may have come just before the line above
+        _thread.serving = outer
+    if like is None:
+        cache.model_state = {name: getattr(holder, name) for name, holder in _state_holders(model).items()}
+    return result
 
 
 def _step_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The ids or embeddings of a pass that adds one position, or else None."""
     given = [x for x in (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds")) if x is not None]
     return given[0] if given and isinstance(given[0], torch.Tensor) and given[0].shape[1:2] == (1,) else None
-
-
-def _can_trace(model: Any, cache: QuantCache, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """For a pass that adds one position."""
-    mask = kwargs.get("attention_mask")
-    if not (cache.traceable and getattr(model, "_served_by_kvquant", None)) or model.training or len(args) > 1:
-        return False
-    if any(name not in PLAIN and value is not None and value is not False for name, value in kwargs.items()):
-        return False
-    if mask is not None and not (isinstance(mask, torch.Tensor) and mask.dim() == 2):
-        return False
-    if cache.on_device is None or not cache.on_device.active:
-        return torch.compiler.is_compiling()
-    batch = cache.on_device.batch
-    if _step_input(args, kwargs).shape[0] != batch or (mask is not None and mask.shape[0] != batch):
-        return False
-    if torch.compiler.is_compiling() or (torch.cuda.is_available() and torch.cuda.is_current_stream_capturing()):
-        return True
-    return bool(cache.on_device.accepts(mask))  # if not, a plain pass serves it or says what is wrong
 
 
 def _pad_mask(cache: QuantCache, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -75,7 +125,7 @@ def _pad_mask(cache: QuantCache, inputs: dict[str, Any]) -> dict[str, Any]:
         return inputs
     if mask.shape[1] > cache.bound:
         raise ValueError(f"the cache may hold max_cache_len={cache.bound} positions, got {mask.shape[1]}")
-    if not cache.decodes_on_device:
+    if not cache.on_device:
         return inputs
     return inputs | {"attention_mask": torch.nn.functional.pad(mask, (0, cache.bound - mask.shape[1]), value=1)}
 
@@ -109,15 +159,32 @@ def _refuse_batching(model: Any, call: Callable[..., Any], cache: QuantCache, kw
 def _generate(model: Any, call: Callable[..., Any], cache: QuantCache, kwargs: dict[str, Any]) -> Any:
     if kwargs.get("cache_implementation") == "paged":
         _refuse_batching(model, call, cache, kwargs)
+    _hand_back_state(model, cache)
     result = call(**kwargs)
     tokens = getattr(result, "sequences", result)
     if isinstance(tokens, torch.Tensor) and cache.get_seq_length() < tokens.shape[-1] - 1:
-        warnings.warn("kvquant: generate set this cache aside, so some of its steps ran unquantized", stacklevel=5)
+        warnings.warn("kvquant: generate set this cache aside, so some of its steps ran unquantized", stacklevel=4)
     return result
 
 
-_HANDLERS = {
-    "forward": _forward,
+@torch.compiler.disable
+def _full_pass(model: Any, cache: QuantCache, forward: Callable[[], Any], kwargs: dict[str, Any], warn: bool) -> Any:
+    if warn and cache.get_seq_length():
+        message = "this decode step runs uncompiled: docs/transformers.md says which ones can be compiled"
+        cache.warn(message, "compiling")
+    return _serve(model, cache, forward, None, kwargs)
+
+
+def _forward(model: Any, method: Callable[..., Any], cache: QuantCache, args: Any, kwargs: dict[str, Any]) -> Any:
+    if _thread.serving is not None and _thread.serving[1] is cache:  # an outer module has begun the pass
+        return method(*args, **kwargs)
+    like, forward = _step_input(args, kwargs), partial(method, *args, **kwargs)
+    if like is None or model.training or len(args) > 1 or not passes.can_decode(cache, like, kwargs):
+        return _full_pass(model, cache, forward, kwargs, warn=like is not None and torch.compiler.is_compiling())
+    return _serve(model, cache, forward, like, kwargs)
+
+
+_HANDLERS: dict[str, Callable[..., Any]] = {
     "prepare_inputs_for_generation": _prepare_inputs,
     "generate": _generate,
     "generate_batch": _refuse_batching,
@@ -125,62 +192,52 @@ _HANDLERS = {
 }
 
 
-def _handle(name: str, model: Any, method: Callable[..., Any], cache: QuantCache, args: Any, kwargs: Any) -> Any:
-    return _HANDLERS[name](model, partial(method, *args), cache, kwargs)
-
-
-@torch.compiler.disable
-def _plain_pass(model: Any, method: Callable[..., Any], cache: QuantCache, args: Any, kwargs: Any, warn: bool) -> Any:
-    if warn and cache.get_seq_length():
-        cache.warn(
-            "this decode step runs uncompiled: docs/transformers.md says which ones can be compiled", "compiling"
-        )
-    return _handle("forward", model, method, cache, args, kwargs)
-
-
-def _run_forward(model: Any, method: Callable[..., Any], cache: QuantCache, args: Any, kwargs: Any) -> Any:
-    if dispatch.is_serving(cache):  # an outer module has begun the pass
-        return method(*args, **kwargs)
-    like = _step_input(args, kwargs)
-    if like is None or not _can_trace(model, cache, args, kwargs):
-        return _plain_pass(model, method, cache, args, kwargs, like is not None and torch.compiler.is_compiling())
-    run_pass = partial(cache.run_traced, partial(method, *args, **kwargs), kwargs.get("attention_mask"), like)
-    return dispatch.serve(model.config.get_text_config(decoder=True), cache, run_pass)
-
-
 def _call(name: str, model: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     given = [value for value in (*args, *kwargs.values()) if isinstance(value, QuantCache)]
     if not given:
         return method(*args, **kwargs)
+    tag, own_keyword = getattr(model, "_kvquant", (None, KEYWORDS[0]))
+    if tag is None or tag.name != given[0].model:
+        raise RuntimeError("this cache must be passed to a call of the model that make_cache was given")
     for keyword in KEYWORDS:
         if kwargs.get(keyword) is given[0]:
-            kwargs[getattr(model, "_served_by_kvquant", None) or cache_keyword(model)] = kwargs.pop(keyword)
+            kwargs[own_keyword] = kwargs.pop(keyword)
     if name == "forward":
-        return _run_forward(model, method, given[0], args, kwargs)
-    return _handle(name, model, method, given[0], args, kwargs)
+        return _forward(model, method, given[0], args, kwargs)
+    return _HANDLERS[name](model, partial(method, *args), given[0], kwargs)
 
 
 def _wrap_on_class(kind: type, name: str) -> None:
-    function = getattr(kind, name, None)
+    function: Any = getattr(kind, name, None)
     if function is None or getattr(function, "notices_kvquant", None) is function:
         return
 
-    @wraps(function)
-    def wrapper(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def method(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _call(name, model, partial(function, model), *args, **kwargs)
 
-    wrapper.notices_kvquant = wrapper  # type: ignore[attr-defined]
+    def attribute(config: Any, key: str) -> Any:
+        """A property would not do: torch.compile reads a config's properties once, outside the pass."""
+        if key == "_attn_implementation" and _thread.serving is not None and _thread.serving[0] is config:
+            return NAME
+        return function(config, key)
+
+    wrapper: Any = attribute if name == "__getattribute__" else wraps(function)(method)
+    wrapper.notices_kvquant = wrapper
     setattr(kind, name, wrapper)
 
 
-def wrap(model: Any) -> None:
+def wrap(model: Any) -> str:
+    """Returns the name of its tag, which the parts of the model share."""
     with _lock:
-        for module in model.modules():
-            if isinstance(module, PreTrainedModel):
-                module._served_by_kvquant = cache_keyword(module)
-                for name in _HANDLERS:
-                    _wrap_on_class(type(module), name)
-                # accelerate gives a module a `forward` of its own, which holds the class's from before.
-                own = vars(module).get("forward")
-                if own is not None and getattr(own, "func", None) is not _call:
-                    module.forward = update_wrapper(partial(_call, "forward", module, own), own)
+        _wrap_on_class(type(model.config.get_text_config(decoder=True)), "__getattribute__")
+        modules = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+        tag = next((module._kvquant[0] for module in modules if hasattr(module, "_kvquant")), _Tag())
+        for module in modules:
+            module._kvquant = tag, cache_keyword(module)
+            for name in "forward", *_HANDLERS:
+                _wrap_on_class(type(module), name)
+            # accelerate gives a module a `forward` of its own, which holds the class's from before.
+            own = vars(module).get("forward")
+            if own is not None and getattr(own, "func", None) is not _call:
+                module.forward = update_wrapper(partial(_call, "forward", module, own), own)
+    return tag.name

@@ -19,8 +19,16 @@ def _lacks_memory(x: Tensor) -> bool:
     return not x.data_ptr() and x.numel() > 0 and not x.is_meta
 
 
-def is_plain(x: object) -> bool:
-    return isinstance(x, Tensor) and x.data_ptr() != 0 and not x.is_neg()
+def _end(x: Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr() + (last + 1) * x.element_size()
+
+
+def overlap(dense: Tensor, x: Tensor | None) -> bool:
+    """Whether a contiguous tensor has memory between the first and the last element of x."""
+    if x is None or x.data_ptr() >= dense.data_ptr() + dense.nbytes:
+        return False
+    return dense.data_ptr() < _end(x)
 
 
 def check_plain(name: str, x: Tensor) -> None:

@@ -7,10 +7,11 @@ from functools import cache
 from importlib import import_module
 
 import torch
+from torch import Tensor
 
 from kvquant.kernels import chunks
-from kvquant.kernels.addresses import plain_inputs, plain_options
-from kvquant.kernels.calls import Backend, Inputs, Options, Results, Schedule, Storage
+from kvquant.kernels.addresses import overlap, plain_inputs, plain_options
+from kvquant.kernels.calls import Backend, Inputs, Options, Request, Results, Schedule, Storage
 from kvquant.kernels.cpu import threads
 
 NAMES = "triton", "cpu", "reference"
@@ -55,33 +56,32 @@ def check_triton(device: torch.device) -> None:
 
 
 def attend(
-    name: str,
-    inputs: Inputs,
-    storage: Storage,
-    schedule: Schedule,
-    options: Options,
-    results: Results,
-    writes: bool,
-    workspace: chunks.Workspace | None = None,
-) -> None:
-    """Attend, and keep the short tasks' tokens. Without `writes`, pages and chunks are left to a later call."""
-    backend, (out, lse, _) = load(name), results
-    inputs, options = plain_inputs(inputs), plain_options(options)
-    batches = []
+    name: str, inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, request: Request
+) -> tuple[Tensor, Tensor | None]:
+    """Attend, and keep the short tasks' tokens. Returns the output, and the log-sum-exp if it was asked for."""
+    backend, inputs, options = load(name), plain_inputs(inputs), plain_options(options)
+    q, out = inputs.q, request.out
+    assert q is not None
+    if out is None or any(overlap(out, x) for x in (*inputs, options.sinks, options.slopes)):
+        out = torch.empty_like(q, memory_format=torch.contiguous_format)  # inputs are read until the call ends
+    lse = q.new_empty(q.shape[:2], dtype=torch.float32) if request.return_lse else None
+    results, batches = Results(out, lse, request.scratch), []
     if schedule.chunks and chunks.can_attend(out, schedule.chunks, options, lse):
         batches = chunks.choose(name, out, storage.pages.shape[1], schedule.chunks)
     if batches:
         some_left, shortest = sum(map(len, batches)) < len(schedule.chunks), min(x[0].tokens for x in batches)
-        backend.attend(inputs, storage, schedule._replace(has_chunks=some_left, longest=shortest - 1), options, results)
-        chunks.attend(backend, inputs, storage, schedule.plan, batches, options.scale, out, workspace)
+        the_rest = schedule._replace(has_chunks=some_left, longest=shortest - 1)
+        backend.attend(inputs, storage, the_rest, options, results)
+        chunks.attend(backend, inputs, storage, schedule.plan, batches, options.scale, out, request.workspace)
     else:
         backend.attend(inputs, storage, schedule, options, results)
-    if writes:
-        backend.write(inputs, storage, schedule, False)
+    if request.writes:
+        backend.write(inputs, storage, schedule, counts=False)
+    return out, lse
 
 
 def store(name: str, inputs: Inputs, storage: Storage, schedule: Schedule) -> None:
-    load(name).write(plain_inputs(inputs), storage, schedule, True)
+    load(name).write(plain_inputs(inputs), storage, schedule, counts=True)
 
 
 def write_pages(name: str, storages: Sequence[Storage], schedule: Schedule) -> None:

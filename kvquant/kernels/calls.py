@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvquant.format.cards import Card
-from kvquant.format.layout import Record
+from kvquant.format.layout import Record, Task
 from kvquant.kernels.settings import Settings
 
 
@@ -28,22 +28,13 @@ class Inputs(NamedTuple):
     """A step's rows, [tokens, heads, head_dim] each. Tokens that are stored without queries have no q."""
 
     q: Tensor | None
-    k: Tensor
-    v: Tensor
+    k: Any  # a back end always gets tensors, also where the step appends nothing
+    v: Any
 
 
-class Entry(NamedTuple):
-    """A sequence's first row of the plan, on the host; `layout.Column` describes the fields."""
+class Entry(Task):
+    """A sequence's first task, as the host reads it back."""
 
-    slot: int
-    length: int
-    tokens: int
-    offset: int
-    row: int
-    first_page: int
-    paged: int
-    unit: int
-    table_row: int
     max_rows: int  # from the plan's header
 
     def slot_in(self, storage: Storage) -> int:
@@ -73,6 +64,14 @@ class Batch(NamedTuple):
     num_slots: int
     padding_slot: int
     max_count: int
+
+
+class Extent(NamedTuple):
+    """How far back a plan's queries see, and how far its table goes."""
+
+    window: int | None = None  # the most tokens that a query sees
+    aligned: bool = False  # whether the window starts at a multiple of its size
+    table_pages: int | None = None  # a sequence's entries, unless no length can pass them
 
 
 class Schedule(NamedTuple):
@@ -107,6 +106,20 @@ class Options(NamedTuple):
     slopes: Any
 
 
+# Given the bytes that would serve best, it returns some, as uint8. They hold at least one page.
+Workspace = Callable[[int], Tensor]
+
+
+class Request(NamedTuple):
+    """What a call to attend is to do besides, and the memory that it may use."""
+
+    writes: bool = False  # without, a later call must store the step's chunks and the pages that it fills
+    return_lse: bool = False
+    out: Tensor | None = None
+    scratch: Tensor | None = None
+    workspace: Workspace | None = None
+
+
 class Results(NamedTuple):
     """Contiguous tensors to fill, and floats for the splits' partial results. If those are too few, more are made."""
 
@@ -130,12 +143,12 @@ class Backend(NamedTuple):
     `widen(storage, plan, task, first, out)` reads what a task has cached, in pages or its ring, from page number
     `first` on, into out [2, KV heads, whole pages of tokens, head_dim]. A token with a non-finite number gets NaN.
 
-    `plan(plan, batch, window, aligned)` fills a plan from tensors on its device, without waiting for them.
+    `plan(plan, batch, extent)` fills a plan from tensors on its device, without waiting for them.
     """
 
     attend: Callable[[Inputs, Storage, Schedule, Options, Results], None]
-    write: Callable[[Inputs, Storage, Schedule, bool], None]
+    write: Callable[..., None]
     write_pages: Callable[[Sequence[Storage], Schedule], None]
     widen: Callable[[Storage, Tensor, int, int, Tensor], None]
-    plan: Callable[[Tensor, Batch, int | None, bool], None]
+    plan: Callable[[Tensor, Batch, Extent], None]
     card_of: Callable[[torch.device], Card]

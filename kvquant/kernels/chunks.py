@@ -6,7 +6,7 @@ each block's result is merged by its log-sum-exp.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import groupby
 
@@ -16,15 +16,13 @@ from torch import Tensor
 from kvquant.format.layout import PAGE
 from kvquant.format.sizes import WORKSPACE_TOKENS, pages_for
 from kvquant.kernels.addresses import is_aligned
-from kvquant.kernels.calls import Backend, Chunk, Inputs, Options, Storage
+from kvquant.kernels.calls import Backend, Chunk, Inputs, Options, Storage, Workspace
 from kvquant.kernels.reference.tokens import nan_if_spoiled
-
-# Given the bytes that would serve best, it returns some, as uint8. They hold at least one page.
-Workspace = Callable[[int], Tensor]
 
 GPU_CALLS = 4  # each costs the host a dozen launches, where the chunk kernel serves any number of chunks with one
 GPU_TOKENS = 256  # with more, a chunk's products outlast those launches
 FLASH_HEAD_DIM = 256
+HELD_QUERIES = 6  # a chunk's temporaries take up to this many times its queries' bytes, in a 16-bit model on a GPU
 CPU_PAIRS = 2048  # (token, query head) pairs per KV head, from which widening is a small part of the time
 
 
@@ -124,6 +122,7 @@ def _add_blocks(q: Tensor, out: Tensor, lse: Tensor, blocks: Iterator[Tensor], k
         share = torch.sigmoid(part_lse - lse)[..., None]
         total.mul_(1 - share).addcmul_(part, share)
         lse = torch.logaddexp(lse, part_lse)
+        del part  # before the next is made
     return total.reshape(q.shape)
 
 
@@ -149,3 +148,4 @@ def attend(
                 blocks = _cached_blocks(backend, storage, plan, chunk, workspace)
                 result = _add_blocks(q, result[0], lse, blocks, storage.pages.shape[1], scale)
             torch.add(result, spoiled, out=out[rows].unflatten(0, (len(batch), -1)).transpose(1, 2))
+            del result

@@ -11,82 +11,54 @@ from torch import Tensor
 from kvquant.format.layout import record_layout
 from kvquant.kernels import backends, settings
 from kvquant.kernels.addresses import ALIGNMENT, is_aligned
-from kvquant.kernels.calls import Batch, Inputs, Options, Results, Schedule, Storage
-from kvquant.kernels.chunks import Workspace
+from kvquant.kernels.calls import Batch, Extent, Inputs, Options, Request, Schedule, Storage
 
 
 def attend(
-    backend: str,
-    inputs: tuple[Tensor, Tensor | None, Tensor | None],
-    storage: Storage,
-    schedule: Schedule,
-    options: Options,
-    return_lse: bool,
-    writes: bool,
-    scratch: Tensor | None = None,
-    workspace: Workspace | None = None,
-    out: Tensor | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
-    """Without `writes`, a later call must store the step's chunks and the pages that it fills."""
+    backend: str, inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, request: Request
+) -> Any:
+    """The output, or that and the log-sum-exp. In a step that appends nothing, k and v are None."""
     q, k, v = inputs
-    if k is None or v is None:
-        k = v = q[:, : storage.pages.shape[1]]  # never read: the step appends nothing
-        writes = False
+    assert q is not None
+    if k is None:
+        k = v = q[:, : storage.pages.shape[1]]  # never read
+        inputs, request = Inputs(q, k, v), request._replace(writes=False)
     if torch.compiler.is_compiling():
-        layer = flatten(backend, storage, schedule)
-        result, lse = torch.ops.kvquant.attend(
-            q.detach(), k.detach(), v.detach(), *layer, *options, scratch, writes, return_lse
-        )
-        out = result if out is None else out.copy_(result)
+        layer, wishes = flatten(backend, storage, schedule), (request.scratch, request.writes, request.return_lse)
+        out, lse = torch.ops.kvquant.attend(q.detach(), k.detach(), v.detach(), *layer, *options, *wishes)
     else:
-        out = _like(q) if out is None else out
-        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
-        results = Results(out, lse, scratch)
-        backends.attend(backend, Inputs(q, k, v), storage, schedule, options, results, writes, workspace)
-    return (out, lse) if return_lse else out
+        out, lse = backends.attend(backend, inputs, storage, schedule, options, request)
+    if request.out is not None and out is not request.out:
+        out = request.out.copy_(out)
+    return (out, lse) if request.return_lse else out
 
 
-def decode(
-    backend: str, inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, scratch: Tensor | None
-) -> Tensor:
-    """`attend` with nothing to decide: an eager step of single tokens, on plain tensors, that leaves its pages."""
-    out = _like(inputs[0])
-    backends.load(backend).attend(inputs, storage, schedule, options, Results(out, None, scratch))
-    return out
-
-
-def _like(q: Any) -> Tensor:
-    return torch.empty_like(q, memory_format=torch.contiguous_format)
-
-
-def plan(backend: str, target: Tensor, batch: Batch, window: int | None, aligned: bool) -> None:
+def plan(backend: str, target: Tensor, batch: Batch, extent: Extent) -> None:
     if torch.compiler.is_compiling():
-        torch.ops.kvquant.plan(target, *batch, window, aligned, backend)
+        torch.ops.kvquant.plan(target, *batch, *extent, backend)
     else:
-        backends.load(backend).plan(target, batch, window, aligned)
+        backends.load(backend).plan(target, batch, extent)
 
 
-def store(backend: str, q: Tensor | None, k: Tensor, v: Tensor, storage: Storage, schedule: Schedule) -> None:
+def store(backend: str, inputs: Inputs, storage: Storage, schedule: Schedule) -> None:
     if torch.compiler.is_compiling():
-        q = None if q is None else q.detach()
-        torch.ops.kvquant.store(q, k.detach(), v.detach(), *flatten(backend, storage, schedule))
+        torch.ops.kvquant.store(*[x if x is None else x.detach() for x in inputs], *flatten(backend, storage, schedule))
     else:
-        backends.store(backend, Inputs(q, k, v), storage, schedule)
+        backends.store(backend, inputs, storage, schedule)
+
+
+def sort_alike(storages: Sequence[Storage]) -> list[list[int]]:
+    """The indices of the layers that can share a call to `write_pages`: those of one shape and one table."""
+    kinds: list[list[int]] = []
+    for index, storage in enumerate(storages):
+        if kind := next((kind for kind in kinds if _are_alike(storages[kind[0]], storage)), None):
+            kind.append(index)
+        else:
+            kinds.append([index])
+    return kinds
 
 
 def write_pages(backend: str, storages: Sequence[Storage], schedule: Schedule) -> None:
-    """Layers of one shape and one table share a launch."""
-    alike: list[list[Storage]] = []
-    for storage in storages:
-        if group := next((group for group in alike if _are_alike(group[0], storage)), None):
-            group.append(storage)
-        else:
-            alike.append([storage])
-    for group in alike:
-        write_alike_pages(backend, group, schedule)
-
-
-def write_alike_pages(backend: str, storages: Sequence[Storage], schedule: Schedule) -> None:
     if torch.compiler.is_compiling():
         _, _, _, *shared = flatten(backend, storages[0], schedule)
         own = [x.pages for x in storages], [x.recent for x in storages], [x.rings for x in storages]
@@ -130,16 +102,15 @@ def _fake_attend(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
 def _attend(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     *layer, scale, softcap, window, aligned, sinks, slopes, scratch, writes, return_lse = args
     backend, storage, schedule = _unflatten(*layer)
-    out, lse = _fake_attend(q, *args)
     options = Options(scale, softcap, window, aligned, sinks, slopes)
-    results = Results(out, lse if return_lse else None, scratch)
-    backends.attend(backend, Inputs(q, k, v), storage, schedule, options, results, writes)
-    return out, lse
+    request = Request(writes=writes, return_lse=return_lse, scratch=scratch)
+    out, lse = backends.attend(backend, Inputs(q, k, v), storage, schedule, options, request)
+    return out, q.new_empty(0, dtype=torch.float32) if lse is None else lse
 
 
 def _plan(target: Tensor, *args: Any) -> None:
-    *batch, window, aligned, backend = args
-    backends.load(backend).plan(target, Batch(*batch), window, aligned)
+    *batch, window, aligned, table_pages, backend = args
+    backends.load(backend).plan(target, Batch(*batch), Extent(window, aligned, table_pages))
 
 
 def _store(q: Tensor | None, k: Tensor, v: Tensor, *layer: Any) -> None:
@@ -168,7 +139,7 @@ _library.define(f"store(Tensor? q, Tensor k, Tensor v, {_LAYER_SCHEMA}) -> ()")
 _library.define(f"write_pages(Tensor(a!)[] pages, Tensor[] recent, Tensor?[] rings, {_SHARED_SCHEMA}) -> ()")
 _library.define(
     "plan(Tensor(a!) plan, Tensor starts, Tensor ends, Tensor slots, Tensor(b!)? marks, int num_slots,"
-    " int padding_slot, int max_count, int? window, bool aligned, str backend) -> ()"
+    " int padding_slot, int max_count, int? window, bool aligned, int? table_pages, str backend) -> ()"
 )
 for _name, _function in {"attend": _attend, "store": _store, "write_pages": _write_pages, "plan": _plan}.items():
     _library.impl(_name, _function, "CompositeExplicitAutograd")

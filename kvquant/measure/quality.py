@@ -16,8 +16,7 @@ from transformers import DynamicCache
 
 from kvquant.cache.memory import MemoryReport
 from kvquant.format.layout import PAGE, ROLLBACK
-from kvquant.hf import QuantCache, make_cache
-from kvquant.hf.attention import dense_attention
+from kvquant.hf import QuantCache, attention, make_cache
 from kvquant.measure.models import logits_of
 
 CONTROL = "unquantized"
@@ -51,10 +50,10 @@ class LayerErrors:
     def updated(self, k: Tensor, v: Tensor, layer_idx: int) -> None:
         self._layer, self._both = layer_idx, self._exact.update(k, v, layer_idx)
 
-    def attended(self, module: Any, q: Tensor, mask: Tensor | None, out: Tensor, kwargs: dict[str, Any]) -> Tensor:
+    def attended(self, call: attention.Call, out: Tensor) -> Tensor:
         if self.scoring:
             k, v = self._both
-            want = dense_attention(module, q, k, v, mask, False, **kwargs)[0].float()
+            want = attention.dense(call._replace(k=k, v=v, eager=False))[0].float()
             self.squares[self._layer] += torch.stack([(out - want).square().sum(), want.square().sum()])
         return out
 
@@ -118,7 +117,7 @@ def summarize(name: str, scores: Tensor, cache: Any, observers: list[LayerErrors
     bits = page_bits = 16.0 if name == CONTROL else None
     if isinstance(cache, QuantCache):
         records = [
-            layer.storage.record for pool in cache.pools for layer in pool.paged.layers if not layer.role.borrows
+            layer.storage.record for pool in cache.pools for layer in pool.paged.layers if layer.member.owns_keys
         ]
         if not records:
             raise NotImplementedError("kvquant can quantize none of this model's layers")

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from kvquant.cache.paged import PagedQuantCache
 from kvquant.format import checks
-from kvquant.hf import make_cache
-from kvquant.hf.attention import dense_attention, kernel_options
+from kvquant.hf import attention, make_cache
 from kvquant.hf.layers import QuantLayer
 from kvquant.hf.pool import BatchPool
 from kvquant.measure.models import logits_of
@@ -49,12 +48,12 @@ class _Recorder:
     def updated(self, k: Tensor, v: Tensor, layer_idx: int) -> None:
         self._layer, self._both = layer_idx, (k, v)
 
-    def attended(self, module: Any, q: Tensor, mask: Tensor | None, out: Tensor, kwargs: dict[str, Any]) -> Tensor:
-        k, v = self._both
-        exact: Tensor = dense_attention(module, q, k, v, mask, False, **kwargs)[0]
+    def attended(self, call: attention.Call, out: Tensor) -> Tensor:
+        q, (k, v) = call.q, self._both
+        exact: Tensor = attention.dense(call._replace(k=k, v=v, eager=False))[0]
         inputs = tuple(x[0].detach().transpose(0, 1).to(v.dtype) for x in (q, k, v))
         nudge = torch.zeros_like(exact[0], requires_grad=True)
-        self.layers[self._layer] = _Traffic(inputs, kernel_options(kwargs), exact[0].detach(), nudge)
+        self.layers[self._layer] = _Traffic(inputs, attention.kernel_options(call.kwargs), exact[0].detach(), nudge)
         return exact + nudge
 
 

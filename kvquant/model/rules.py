@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kvquant.format import checks
-from kvquant.model import fields
+from kvquant.model import fields, identity
 from kvquant.model.architecture import Architecture, Attention, Extra
 from kvquant.model.configs import open_model
 from kvquant.model.fields import (
@@ -335,15 +335,6 @@ def _context(config: Any) -> int | None:
     return stated
 
 
-def identity(config: Any) -> dict[str, Any]:
-    """Fields that saved sequences are compared on. A fine-tuned model has its base's."""
-    names = "model_type", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"
-    stated = config.to_dict()
-    found = {name: stated.get(name) for name in names}
-    found["rope_theta"] = field(stated.get("rope_parameters") or stated, "rope_theta")
-    return {name: value for name, value in found.items() if value and isinstance(value, str | int | float)}
-
-
 def layers_of(config: Any) -> tuple[list[Any], list[Kind]]:
     """For each layer of a text config: the config as that layer sees it, and its kind."""
     per_layer = fields.layer_configs(config, _layer_count(config))
@@ -385,23 +376,33 @@ def read_architecture(source: Any) -> Architecture:
         layers,
         hidden,
         intermediate if isinstance(intermediate, int) else 4 * hidden,
-        identity(config),
+        identity.of_config(config),
         state_bytes=state,
         max_context=_context(per_layer[0]),
         notes=model.notes + notes,
     )
 
 
-def layer_links(config: Any) -> dict[int, tuple[bool, int | None]]:
-    """For each layer's number: whether it has an attention chunk, and the number of the layer whose keys it reads.
+class Link(NamedTuple):
+    """What a cache must know of a layer besides its shape."""
 
-    `config` is a transformers text config. It is never refused: layers of unknown types have neither,
-    and a config that states no layers gives an empty dict.
+    aligned: bool = False  # whether it has an attention chunk
+    kv_source: int | None = None  # the number of the layer whose keys it reads
+    attends: bool = True
+
+
+def layer_links(config: Any) -> dict[int, Link]:
+    """By the layers' numbers, for a transformers text config.
+
+    It is never refused: a layer of an unknown type is a plain one, and a config that states no layers gives none.
     """
     types = first(config, *TYPE_LISTS)
     try:
         types = types or [kind.layer_type for kind in layers_of(config)[1]]
-        kv_source_of = kv_sources(config, types)
+        sources = kv_sources(config, types)
     except (ValueError, NotImplementedError):
-        kv_source_of = {}
-    return {index: (layer_type == CHUNKED, kv_source_of.get(index)) for index, layer_type in enumerate(types or ())}
+        sources = {}
+    return {
+        index: Link(name == CHUNKED, sources.get(index), attends=KINDS.get(name) != RECURRENT)
+        for index, name in enumerate(types or ())
+    }

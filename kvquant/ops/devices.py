@@ -84,3 +84,7 @@ def write_entries(table: Tensor, places: list[int], values: list[int]) -> None:
     elif places:
         both = staged(np.array([places, values], np.int32), table.device).to(table.device, non_blocking=True)
         table.view(-1).index_put_((both[0],), both[1])
+
+
+def is_capturing(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from kvquant.format import checks
 from kvquant.kernels import addresses
+from kvquant.kernels.calls import Options
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_PLAIN_NUMBERS = float, type(None)
 
 
 def check_dtype(dtype: Any) -> None:
@@ -35,7 +35,7 @@ def check_in_place(name: str, x: Any, dtypes: tuple[torch.dtype, ...], device: t
         addresses.check_plain(name, x)
 
 
-def check_keys_values(
+def _check_keys_values(
     k: Any, v: Any, dtypes: tuple[torch.dtype, ...], device: torch.device, expected: tuple[int, int, int]
 ) -> None:
     check_tensor("k", k, dtypes, device)
@@ -61,17 +61,8 @@ def check_attention(q: Any, k: Any, v: Any, recent: Tensor, q_heads: int | None)
     if shape[0] * shape[1] > checks.MAX_STEP_PAIRS:
         raise ValueError(f"q may have {checks.MAX_STEP_PAIRS:,} tokens x heads, got shape {list(shape)}")
     if k is not None or v is not None:
-        check_keys_values(k, v, dtypes, device, (shape[0], kv_heads, head_dim))
+        _check_keys_values(k, v, dtypes, device, (shape[0], kv_heads, head_dim))
     return shape[0]
-
-
-def look_of(q: Any, k: Any, v: Any, scale: Any, softcap: Any) -> tuple[Any, ...] | None:
-    """All that `check_attend` reads of these, which is quicker to read than to check. None unless they are plain."""
-    if not (addresses.is_plain(q) and addresses.is_plain(k) and addresses.is_plain(v)):
-        return None
-    if type(scale) not in _PLAIN_NUMBERS or type(softcap) not in _PLAIN_NUMBERS:
-        return None
-    return q.shape, q.dtype, q.device, k.shape, k.dtype, k.device, v.shape, v.dtype, v.device, scale, softcap
 
 
 def check_buffer(name: str, x: Any, dtype: torch.dtype, device: torch.device, shape: Any = None) -> None:
@@ -84,3 +75,38 @@ def check_buffer(name: str, x: Any, dtype: torch.dtype, device: torch.device, sh
             f"{name} must be contiguous and start at a multiple of {addresses.ALIGNMENT} bytes, got strides"
             f" {x.stride()} from element {x.storage_offset()}"
         )
+
+
+def check_store(q: Any, k: Any, v: Any, recent: Tensor, q_heads: int | None) -> int:
+    """Returns the rows. q may be None."""
+    if q is not None:
+        check_attention(q, k, v, recent, q_heads)
+    rows = k.shape[0] if isinstance(k, Tensor) and k.dim() else 0
+    _check_keys_values(k, v, (recent.dtype,), recent.device, (rows, recent.shape[1], recent.shape[4]))
+    return rows
+
+
+def _per_head(name: str, x: Any, q: Tensor) -> Tensor:
+    check_tensor(name, x, DTYPES, q.device)
+    if x.shape != (q.shape[1],):
+        raise ValueError(f"{name} must have shape [{q.shape[1]}], one per query head, got {list(x.shape)}")
+    return x.detach().contiguous()
+
+
+def parse_options(
+    q: Tensor,
+    window: int | None,
+    aligned: bool,
+    scale: Any = None,
+    softcap: Any = None,
+    sinks: Any = None,
+    alibi_slopes: Any = None,
+) -> Options:
+    return Options(
+        scale=q.shape[2] ** -0.5 if scale is None else checks.positive("scale", scale),
+        softcap=None if softcap is None else checks.positive("softcap", softcap),
+        window=window,
+        aligned=1 if aligned else None,
+        sinks=None if sinks is None else _per_head("sinks", sinks, q),
+        slopes=None if alibi_slopes is None else _per_head("alibi_slopes", alibi_slopes, q),
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,22 +14,20 @@ from torch import Tensor
 
 from kvquant.format import checks
 from kvquant.format.layout import (
+    HEADER,
     PAGE,
     PLAN_WIDTH,
     SHORT_STEP,
     TASK_TOKENS,
-    Header,
-    partial_rows,
-    partial_width,
     plan_rows,
 )
-from kvquant.format.sizes import WORKSPACE_TOKENS, workers_for
+from kvquant.format.sizes import workers_for
 from kvquant.kernels import backends, operations, planning
-from kvquant.kernels.calls import Batch, Chunk, Options, Schedule, Storage
+from kvquant.kernels.calls import Batch, Chunk, Extent, Schedule, Storage
+from kvquant.kernels.planning import Sequences
 from kvquant.kernels.reference.tokens import read_plan
 from kvquant.kernels.settings import Settings
 from kvquant.ops import devices, inputs, storage
-from kvquant.ops.devices import staged
 
 
 def _task_tokens(longest: int) -> int:
@@ -37,26 +36,15 @@ def _task_tokens(longest: int) -> int:
 
 
 class Plan:
-    """The device tensor never moves, so a captured graph follows each update.
-
-    `window` is the most tokens that a query sees. With `aligned`, it starts at a multiple of its size.
-    """
+    """The device tensor never moves, so a captured graph follows each update."""
 
     def __init__(
-        self,
-        max_seqs: int,
-        workers: int,
-        window: int | None,
-        device: torch.device,
-        settings: Settings | None = None,
-        aligned: bool = False,
+        self, max_seqs: int, workers: int, extent: Extent, device: torch.device, settings: Settings | None = None
     ) -> None:
-        self.max_seqs, self.workers, self.settings = max_seqs, workers, settings
-        self.window, self.aligned = window, aligned
+        self.max_seqs, self.workers, self.extent, self.settings = max_seqs, workers, extent, settings
         self.num_slots = max_seqs  # the rings that it may name. `max_seqs` is the same for rows of the table
-        with torch.inference_mode(False):
-            self.tensor = torch.zeros(plan_rows(max_seqs), PLAN_WIDTH, dtype=torch.int32, device=device)
-        self.decode_schedule = Schedule(self.tensor, workers, 1, False, settings)
+        self.tensor = devices.allocate((plan_rows(max_seqs), PLAN_WIDTH), torch.int32, device).zero_()
+        self._decode_schedule = Schedule(self.tensor, workers, task_tokens=1, has_chunks=False, settings=settings)
         self.tokens, self.append = 0, True
         self.decoding, self.task_tokens, self.has_chunks = True, 1, False
         self.tasks = 0
@@ -65,7 +53,7 @@ class Plan:
         self._exact = True  # whether `tasks` and `chunks` are this step's, or a bound that later steps keep to
 
     def empty_copy(self) -> Plan:
-        return Plan(self.max_seqs, self.workers, self.window, self.tensor.device, self.settings, self.aligned)
+        return Plan(self.max_seqs, self.workers, self.extent, self.tensor.device, self.settings)
 
     def check_serves(self, layer: Storage) -> None:
         """Raise unless the kernels can run this plan on `layer`."""
@@ -77,47 +65,51 @@ class Plan:
         if self.max_seqs > layer.table.shape[0]:
             raise ValueError(f"table must have the plan's {self.max_seqs} rows, got {layer.table.shape[0]}")
 
+    def check_call(self, name: str, rows: int, has_keys: bool) -> None:
+        """Compiled code leaves the rows unchecked: it would recompile whenever the step's size changed."""
+        if not torch.compiler.is_compiling() and rows < self.tokens:
+            raise ValueError(f"{name} must have a row for each of the step's {self.tokens} tokens, got {rows}")
+        if has_keys != self.append:
+            expected, got = ("tensors", "None") if self.append else ("None", "tensors")
+            raise ValueError(f"k and v must be {expected} in a step with append={self.append}, got {got}")
+
+    @property
+    def any_schedule(self) -> Schedule:
+        """It serves whatever the plan holds."""
+        return self._decode_schedule._replace(task_tokens=TASK_TOKENS, has_chunks=True)
+
     @property
     def schedule(self) -> Schedule:
         """Compiled code guards on all that it reads, so it learns only whether the step decodes."""
         if self.decoding:
-            return self.decode_schedule
+            return self._decode_schedule
         if torch.compiler.is_compiling():
-            return Schedule(self.tensor, self.workers, TASK_TOKENS, True, self.settings)  # serves any plan
+            return self.any_schedule
         schedule = Schedule(self.tensor, self.workers, self.task_tokens, self.has_chunks, self.settings)
-        if self._exact and self.tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        if self._exact and devices.is_capturing(self.tensor):
             return schedule
         return schedule._replace(tasks=self.tasks, chunks=self.chunks)
 
     @property
     def calls(self) -> Tensor:
         """How many layer calls the device has run on this plan, as a view of it."""
-        return self.tensor[0, Header.CALLS]
+        return self.tensor[0, HEADER.calls]
 
-    def fill(
-        self,
-        slots: Sequence[int],
-        lengths: Sequence[int],
-        counts: Sequence[int],
-        floors: Sequence[int],
-        append: bool,
-        table_rows: Sequence[int] | None = None,
-        max_rows: int = 1,
-    ) -> None:
-        """Plan a step from arguments that are known to be valid. By default a sequence's table row is its slot."""
-        rows_of_table = slots if table_rows is None else table_rows
-        packed = struct.pack(f"{5 * len(counts)}i", *slots, *lengths, *counts, *floors, *rows_of_table)
-        sequences = np.ndarray((5, len(counts)), np.int32, packed)  # twice as fast as np.array
-        self.tokens, self.append = sum(counts), append
-        self.decoding = self.tokens == len(counts)
-        rows = planning.make_rows(sequences, self.decoding, append, max_rows, self.window, self.aligned)
-        self._describe(sequences[1], sequences[2])
-        self.tensor[: len(rows)].copy_(staged(rows, self.tensor.device), non_blocking=True)
+    def fill(self, sequences: Sequences, append: bool = True, max_rows: int = 1) -> None:
+        """Plan a step from lists that are known to be valid."""
+        count = len(sequences.counts)
+        packed = struct.pack(f"{len(sequences) * count}i", *chain(*sequences))  # twice as fast as np.array
+        arrays = Sequences(*np.ndarray((len(sequences), count), np.int32, packed))
+        self.tokens, self.append = sum(sequences.counts), append
+        self.decoding = self.tokens == count
+        rows = planning.make_rows(arrays, self.extent, decoding=self.decoding, append=append, max_rows=max_rows)
+        self._describe(arrays.lengths, arrays.counts)
+        self.tensor[: len(rows)].copy_(devices.staged(rows, self.tensor.device), non_blocking=True)
 
     def _describe(self, length: NDArray[np.integer], count: NDArray[np.integer]) -> None:
         """What the launches depend on. Only the chunks' lengths must be exact."""
         self._exact = True
-        self.fills_pages = self.append and bool(np.count_nonzero((length ^ (length + count)) >= PAGE))
+        self.fills_pages = self.append and bool(np.count_nonzero(length % PAGE + count >= PAGE))
         if self.decoding:
             self.task_tokens, self.has_chunks, self.tasks, self.chunks = 1, False, len(count), ()
             return
@@ -130,7 +122,7 @@ class Plan:
 
     def fill_on_device(self, backend: str, batch: Batch, known: NDArray[np.integer] | None = None) -> None:
         """Plan a step from tensors. `known` are the lengths and the counts as far as the host has them."""
-        operations.plan(backend, self.tensor, batch, self.window, self.aligned)
+        operations.plan(backend, self.tensor, batch, self.extent)
         self.tokens, self.append, self.decoding = 0, True, batch.max_count == 1
         if known is None or self.decoding:
             most = min(batch.max_count, SHORT_STEP)
@@ -164,28 +156,10 @@ def make_plan(
     if settings is not None and not isinstance(settings, Settings):
         raise TypeError(f"settings must be a Settings record or None, got {type(settings).__name__}")
     workers, size = workers_for(kv_heads, num_pages, max_seqs, card), checks.parse_window(window, attention_chunk)
-    plan = Plan(max_seqs, workers, size, layer.pages.device, settings, attention_chunk is not None)
+    extent = Extent(size, aligned=attention_chunk is not None, table_pages=layer.table.shape[1])
+    plan = Plan(max_seqs, workers, extent, layer.pages.device, settings)
     plan.num_slots = len(layer.recent)
     return plan
-
-
-def make_scratch(layer: Storage, plan: Plan, num_q_heads: int, max_tokens: int | None = None) -> Tensor:
-    """Memory for `attend(..., scratch=)`, which all layers of this shape may use in turn.
-
-    It holds the partial results of any step of up to `max_tokens` tokens, and the workspace of a long chunk. The
-    default is one token for each of the plan's sequences.
-    """
-    plan.check_serves(layer)
-    heads, seqs = checks.whole("num_q_heads", num_q_heads, 1, checks.MAX_HEADS), plan.max_seqs
-    tasks, task_tokens = seqs, 1
-    if max_tokens is not None:
-        more = checks.whole("max_tokens", max_tokens) // TASK_TOKENS
-        tasks, task_tokens = min(seqs + more, seqs * SHORT_STEP // TASK_TOKENS), TASK_TOKENS
-    partials = partial_rows(plan.workers, tasks, task_tokens) * heads * partial_width(layer.record.head_dim)
-    _, kv_heads, _, _, head_dim = layer.recent.shape
-    widened = 2 * kv_heads * head_dim * min(WORKSPACE_TOKENS, layer.table.shape[1] * PAGE)
-    floats = max(partials, widened * layer.recent.element_size() // 4)
-    return devices.allocate((floats,), torch.float32, layer.pages.device)
 
 
 def _distinct(name: str, numbers: Sequence[int], limit: int) -> list[int]:
@@ -230,7 +204,7 @@ def plan_step(
     floors = [checks.whole("floors", floor, 0, length // PAGE) for floor, length in zip(floors, lengths, strict=True)]
     checks.whole("the sum of counts", sum(counts), 0, checks.MAX_STEP_PAIRS)
     checks.whole("the sum of lengths", sum(lengths), 0, checks.MAX_TABLE_ENTRIES * PAGE)
-    plan.fill(slots, lengths, counts, floors, append, table_rows)
+    plan.fill(Sequences(slots, lengths, counts, floors, table_rows), append)
 
 
 def _check_vector(name: str, x: Any, size: int, plan: Plan, strided: bool = False) -> None:
@@ -286,7 +260,8 @@ def plan_on_device(
         if [len(x) for x in known] != [seqs, seqs]:
             raise ValueError(f"known must be {seqs} lengths and {seqs} counts, got {[len(x) for x in known]}")
         on_host = np.array(known, np.int64)
-        checks.whole("known", on_host.min(initial=0), 0)
+        for extreme in on_host.min(initial=0), on_host.max(initial=0):
+            checks.whole("known", extreme, 0, checks.MAX_CONTEXT)
     batch = Batch(starts, ends, slots, marks, plan.num_slots, padding_slot, max_count)
     plan.fill_on_device(backends.choose(backend, plan.tensor.device), batch, on_host)
 
@@ -295,7 +270,7 @@ def check_tables(layer: Storage, plan: Plan) -> None:
     """Raise if the planned step would miss a page or overwrite one in use. For debugging: it syncs."""
     plan.check_serves(layer)
     entries, append = read_plan(plan.tensor)
-    table, width = layer.table.cpu(), layer.table.shape[1]
+    table, width, window = layer.table.cpu(), layer.table.shape[1], plan.extent.window
     users: dict[int, tuple[int, bool]] = {}
     for entry in entries:
         end = entry.length + entry.tokens * append
@@ -304,7 +279,7 @@ def check_tables(layer: Storage, plan: Plan) -> None:
                 f"slot {entry.slot} must stay within the table's {width} pages ({width * PAGE} tokens),"
                 f" got {end} tokens"
             )
-        oldest_kept = 0 if plan.window is None else (end - plan.window) // PAGE
+        oldest_kept = 0 if window is None else (end - window) // PAGE
         for index, page in enumerate(table[entry.table_row, entry.first_page : end // PAGE].tolist(), entry.first_page):
             if index >= entry.paged and index < oldest_kept and page == -1:
                 continue
@@ -320,49 +295,3 @@ def check_tables(layer: Storage, plan: Plan) -> None:
                         f" got slots {users[page][0]} and {entry.slot}"
                     )
                 users[page] = entry.slot, writes
-
-
-def _check_against_plan(name: str, rows: int, has_keys: bool, plan: Plan) -> None:
-    """Compiled code leaves the rows unchecked: it would recompile whenever the step's size changed."""
-    if not torch.compiler.is_compiling() and rows < plan.tokens:
-        raise ValueError(f"{name} must have a row for each of the step's {plan.tokens} tokens, got {rows}")
-    if has_keys != plan.append:
-        expected, got = ("tensors", "None") if plan.append else ("None", "tensors")
-        raise ValueError(f"k and v must be {expected} in a step with append={plan.append}, got {got}")
-
-
-def parse_options(
-    q: Tensor, plan: Plan, scale: Any = None, softcap: Any = None, sinks: Any = None, alibi_slopes: Any = None
-) -> Options:
-    return Options(
-        q.shape[2] ** -0.5 if scale is None else checks.positive("scale", scale),
-        None if softcap is None else checks.positive("softcap", softcap),
-        plan.window,
-        1 if plan.aligned else None,
-        None if sinks is None else _per_head("sinks", sinks, q),
-        None if alibi_slopes is None else _per_head("alibi_slopes", alibi_slopes, q),
-    )
-
-
-def check_attend(q: Any, k: Any, v: Any, layer: Storage, plan: Plan, q_heads: int | None, *options: Any) -> Options:
-    """All that a call to attend must satisfy. `options` are the scale, softcap, sinks and ALiBi slopes."""
-    rows = inputs.check_attention(q, k, v, layer.recent, q_heads)
-    parsed = parse_options(q, plan, *options)
-    _check_against_plan("q", rows, k is not None, plan)
-    return parsed
-
-
-def check_store(q: Any, k: Any, v: Any, layer: Storage, plan: Plan, q_heads: int | None) -> None:
-    recent = layer.recent
-    if q is not None:
-        inputs.check_attention(q, k, v, recent, q_heads)
-    rows = k.shape[0] if isinstance(k, Tensor) and k.dim() else 0
-    inputs.check_keys_values(k, v, (recent.dtype,), recent.device, (rows, recent.shape[1], recent.shape[4]))
-    _check_against_plan("k", rows, True, plan)
-
-
-def _per_head(name: str, x: Any, q: Tensor) -> Tensor:
-    inputs.check_tensor(name, x, inputs.DTYPES, q.device)
-    if x.shape != (q.shape[1],):
-        raise ValueError(f"{name} must have shape [{q.shape[1]}], one per query head, got {list(x.shape)}")
-    return x.detach().contiguous()

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from kvquant.format import checks
 from kvquant.format.layout import PAGE
-from kvquant.kernels import backends, operations
-from kvquant.kernels.calls import Storage
+from kvquant.kernels import addresses, backends, operations
+from kvquant.kernels.calls import Inputs, Request, Storage
 from kvquant.ops import inputs, storage
-from kvquant.ops.plan import Plan, check_attend, check_store
+from kvquant.ops.plan import Plan
 
 
 def _checked_backend(layer: Storage, backend: str | None, plan: Plan) -> str:
@@ -47,24 +47,28 @@ def attend(
         defer_pages: The pages that the step fills may stay unwritten until `write_pages`.
         lend: Another call with the same k, v and layer follows in this step, for a layer that reads this one's keys.
             The last such call, without `lend`, stores them.
-        out: A contiguous tensor like q, to fill and return.
+        out: A contiguous tensor like q, to fill and return. It may be q itself, which costs a copy.
         scratch: From `make_scratch`. Without it, or in a step that needs more, the call allocates a temporary.
 
     Raises:
         ValueError: If a tensor's shape, dtype or device does not fit the layer and the plan.
     """
     backend = _checked_backend(layer, backend, plan)
-    options = check_attend(q, k, v, layer, plan, None, scale, softcap, sinks, alibi_slopes)
+    plan.check_call("q", inputs.check_attention(q, k, v, layer.recent, None), k is not None)
+    options = inputs.parse_options(q, plan.extent.window, plan.extent.aligned, scale, softcap, sinks, alibi_slopes)
     if out is not None:
         inputs.check_buffer("out", out, q.dtype, q.device, q.shape)
     workspace = None
     if scratch is not None:
         inputs.check_buffer("scratch", scratch, torch.float32, q.device)
+        if not torch.compiler.is_compiling() and any(addresses.overlap(scratch, x) for x in (q, k, v, out)):
+            raise ValueError("scratch must have memory of its own, got some that q, k, v or out has too")
         if scratch.numel() * 4 >= layer.recent.numel() // len(layer.recent) * q.element_size():  # it holds a page
             workspace = lambda wanted: scratch.view(-1).view(torch.uint8)  # noqa: E731
     schedule = plan.schedule
     writes = not lend and (schedule.has_chunks or not defer_pages)
-    return operations.attend(backend, (q, k, v), layer, schedule, options, return_lse, writes, scratch, workspace, out)
+    request = Request(writes=writes, return_lse=return_lse, out=out, scratch=scratch, workspace=workspace)
+    return operations.attend(backend, Inputs(q, k, v), layer, schedule, options, request)
 
 
 def write_pages(layers: Sequence[Storage], plan: Plan, *, backend: str | None = None) -> None:
@@ -75,8 +79,8 @@ def write_pages(layers: Sequence[Storage], plan: Plan, *, backend: str | None = 
     if isinstance(layers, Storage) or not isinstance(layers, Sequence):
         raise TypeError(f"layers must be a list of the plan's layers, got {type(layers).__name__}")
     names = [_checked_backend(layer, backend, plan) for layer in layers]
-    if names:
-        operations.write_pages(names[0], layers, plan.schedule)
+    for alike in operations.sort_alike(layers):
+        operations.write_pages(names[0], [layers[index] for index in alike], plan.schedule)
 
 
 def store(
@@ -92,8 +96,8 @@ def store(
         ValueError: If a tensor's shape, dtype or device does not fit the layer and the plan.
     """
     backend = _checked_backend(layer, backend, plan)
-    check_store(q, k, v, layer, plan, None)
-    operations.store(backend, q, k, v, layer, plan.schedule)
+    plan.check_call("k", inputs.check_store(q, k, v, layer.recent, None), has_keys=True)
+    operations.store(backend, Inputs(q, k, v), layer, plan.schedule)
 
 
 def read(

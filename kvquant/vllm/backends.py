@@ -7,6 +7,7 @@ from kvquant.vllm import require_release
 require_release()
 
 from dataclasses import replace
+from functools import cache
 from typing import Any, ClassVar
 
 import torch
@@ -14,32 +15,30 @@ from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.kv_cache_interface import KVQuantMode
 
 from kvquant import ops
-from kvquant.format.layout import PAGE
+from kvquant.format.layout import EXACT, PAGE
 from kvquant.vllm import refusals
 from kvquant.vllm.attention import Attention
 from kvquant.vllm.blocks import InBlocks
-from kvquant.vllm.metadata import MetadataBuilder
 
 
 class _Backend(InBlocks):
     format: ClassVar[str]
+    dtype: ClassVar[torch.dtype] = torch.bfloat16  # only exact pages depend on it
 
     @classmethod
-    def get_name(cls) -> str:
-        return cls.name
+    @cache
+    def exact(cls, dtype: torch.dtype) -> type[_Backend]:
+        """For the layers that are to stay unquantized."""
+        return type(f"{cls.name}_EXACT", (cls,), {"format": EXACT, "dtype": dtype})
 
     @staticmethod
     def get_impl_cls() -> type[Attention]:
         return Attention
 
-    @staticmethod
-    def get_builder_cls() -> type[MetadataBuilder]:
-        return MetadataBuilder
-
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:
         """vLLM counts bytes for each token, so a record is rounded up to a multiple of 64."""
-        record = ops.record_bytes(spec.head_size, cls.format)
+        record = ops.record_bytes(spec.head_size, cls.format, cls.dtype)
         return replace(
             spec,
             dtype=torch.uint8,

@@ -10,15 +10,19 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from vllm.config import get_current_vllm_config_or_none
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 from vllm.v1.core import single_type_kv_cache_manager as stock
-from vllm.v1.kv_cache_interface import KVCacheLayout
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 from kvquant import ops
 from kvquant.format.layout import PAGE
 from kvquant.model.rules import read_architecture
+from kvquant.vllm.metadata import MetadataBuilder
 
+RING_SUFFIX = ".kvquant_ring"  # of the name of a layer's Ring
 MARK_BYTES = 64  # after each ring: the planner's mark, and padding
 WASTE = 1.05  # a block may be this much larger than the pages in it
 
@@ -45,7 +49,16 @@ def pages_per_block(config: Any, format: str) -> int:
 class InBlocks(AttentionBackend):
     """What the back ends of pages and of rings have in common."""
 
+    name: ClassVar[str]
     format: ClassVar[str | None] = None
+
+    @classmethod
+    def get_name(cls) -> str:
+        return cls.name
+
+    @staticmethod
+    def get_builder_cls() -> type[MetadataBuilder]:
+        return MetadataBuilder
 
     @classmethod
     def get_supported_kernel_block_sizes(cls, kv_cache_spec: Any = None) -> list[Any]:
@@ -108,3 +121,40 @@ _OURS = {
 def with_our_manager(layer_config: Any) -> Any:
     manager = layer_config.manager_config
     return replace(layer_config, manager_config=replace(manager, manager_cls=_OURS[manager.manager_cls]))
+
+
+class RingBackend(InBlocks):
+    name = "KVQUANT_RING"
+
+    @staticmethod
+    def get_impl_cls() -> Any:
+        raise NotImplementedError("a ring computes nothing")
+
+
+class Ring(torch.nn.Module, AttentionLayerBase):
+    """A layer's recent tokens, as a layer that only owns memory: in each block a ring, and the planner's mark."""
+
+    def __init__(self, kv_heads: int, head_dim: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.shape, self.dtype = torch.Size(ops.ring_shape(kv_heads, head_dim)), dtype
+        self.kv_cache = torch.tensor([])
+
+    def get_attn_backend(self) -> type[RingBackend]:
+        return RingBackend
+
+    def get_kv_cache_config(self, vllm_config: Any) -> Any:
+        """Its dtype differs from the pages', which is what makes vLLM zero new blocks."""
+        tokens, size = vllm_config.cache_config.block_size, self.shape.numel() * self.dtype.itemsize + MARK_BYTES
+        per_token = -(-size // (4 * tokens)) * 4
+        spec = AttentionSpec(
+            block_size=tokens, num_kv_heads=1, head_size=self.shape[-1], dtype=self.dtype, state_content_bytes=per_token
+        )
+        return RingManager.layer_config(spec, size=size)
+
+    def recent(self) -> Tensor:
+        """[blocks, *ring shape]."""
+        return self.kv_cache.view(len(self.kv_cache), -1)[:, : self.shape.numel()].unflatten(1, self.shape)
+
+    def marks(self) -> Tensor:
+        """int32 [blocks]."""
+        return self.kv_cache.view(len(self.kv_cache), -1)[:, self.shape.numel() :].view(torch.int32)[:, 0]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuilder, max_decode_query_len
 
 from kvquant.format.layout import SHORT_STEP
+from kvquant.vllm import refusals
 
 
 class Metadata(NamedTuple):
@@ -18,7 +20,7 @@ class Metadata(NamedTuple):
     starts: Tensor
     ends: Tensor
     max_count: int
-    known: Any  # as `ops.plan_on_device` takes it
+    known: Any  # the host's lengths and counts, if it has those of the chunks
 
 
 class MetadataBuilder(AttentionMetadataBuilder):
@@ -27,7 +29,8 @@ class MetadataBuilder(AttentionMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: Any) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self.crews: dict[str, Any] = {}  # by layer. They go with the builder when vLLM drops its pool
+        refusals.check_hooked(vllm_config, layer_names)
+        self.groups: dict[str, Any] = {}  # by layer. They go with the builder when vLLM drops its pool
         # The host's lengths assume that all drafts were accepted. Those of chunks are exact if drafts make none.
         self._chunks_are_known = max_decode_query_len(vllm_config) + 1 <= SHORT_STEP
 
@@ -37,7 +40,7 @@ class MetadataBuilder(AttentionMetadataBuilder):
         if step.max_count > SHORT_STEP and self._chunks_are_known:
             counts = common.query_start_loc_cpu.diff().numpy()
             lengths = (common.seq_lens_cpu_upper_bound.numpy() - counts).clip(0)
-            step = step._replace(known=(lengths, counts))
+            step = step._replace(known=np.array([lengths, counts]))
         return step
 
     def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Metadata:

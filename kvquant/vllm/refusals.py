@@ -13,7 +13,7 @@ from kvquant.ops.inputs import DTYPES
 
 OTHER = "use another attention back end"
 DRAFTERS = "ngram", "ngram_gpu", "suffix", "draft_model", "eagle", "eagle3", "mtp"
-MOST_DRAFTS = ROLLBACK - 2  # a draft model runs two tokens further than the drafts that may be rejected
+DRAFTER_LEAD = 2  # a draft model runs this many tokens further than the drafts that may be rejected
 
 # The fields of vLLM's AttentionSelectorConfig that must be false.
 _FEATURES = {
@@ -23,13 +23,15 @@ _FEATURES = {
     "use_rswa": f"reference sliding windows: {OTHER}",
     "use_non_causal": f"attention that is not causal: {OTHER}",
     "use_mm_prefix": f"image tokens that see each other both ways: pass --language-model-only, or {OTHER}",
-    "use_per_head_quant_scales": f"a checkpoint's own scales for each KV head: {OTHER}",
     "use_batch_invariant": "batch invariance: unset VLLM_BATCH_INVARIANT",
     "use_kv_connector": "KV connectors, offloading included: drop --kv-transfer-config and --kv-offloading-size",
     "use_pcp": "prefill context parallelism: use tensor or pipeline parallelism",
     "use_dcp": "decode context parallelism: use tensor or pipeline parallelism",
     "use_adaptive_verification": "adaptive verification of drafts: turn enable_adaptive_verification off",
 }
+# Its other fields, and the card. A checkpoint's own scales for its keys are served, by not using them.
+_KNOWN = {"head_size", "dtype", "kv_cache_dtype", "block_size", "attn_type", "has_sink", "has_sliding_window"}
+_KNOWN |= {"use_per_head_quant_scales", "device_capability"}
 
 
 def _said(reasons: list[str | None]) -> list[str]:
@@ -43,7 +45,11 @@ def _of_shape(key_dim: int, value_dim: int) -> str | None:
 
 def of_layer(layer: dict[str, Any]) -> list[str]:
     """`layer` is what vLLM knows when it chooses a layer's back end."""
-    reasons: list[str | None] = [reason for field, reason in _FEATURES.items() if layer[field]]
+    reasons: list[str | None] = [
+        _FEATURES.get(field, f"{field}, which it does not know: {OTHER}")
+        for field, value in layer.items()
+        if field not in _KNOWN and value
+    ]
     if not layer["use_mla"]:
         reasons.append(_of_shape(layer["head_size"], layer["head_size"]))
     if layer["attn_type"] != "decoder":
@@ -63,19 +69,28 @@ def of_layer(layer: dict[str, Any]) -> list[str]:
     return _said(reasons)
 
 
-def _of_drafting(drafting: Any) -> str | None:
-    if drafting is None:
+def _of_drafting(config: Any) -> str | None:
+    if (drafting := config.speculative_config) is None:
         return None
     if drafting.method not in DRAFTERS or drafting.parallel_drafting or drafting.use_multi_module_mtp():
         return f"this form of {drafting.method} speculation: use one of {', '.join(DRAFTERS)}, drafting token by token"
-    if drafting.num_speculative_tokens > MOST_DRAFTS:
-        return f"{drafting.num_speculative_tokens} draft tokens: lower num_speculative_tokens to {MOST_DRAFTS}"
+    # A streaming request that stops drops all but one token of each step in flight, and the ring must bear that.
+    in_flight = config.max_concurrent_batches
+    most = (ROLLBACK - DRAFTER_LEAD + 1) // in_flight - 1
+    if drafting.num_speculative_tokens > most:
+        fewer = (
+            ", or have fewer in flight, with --no-async-scheduling or fewer pipeline stages" if in_flight > 1 else ""
+        )
+        return (
+            f"{drafting.num_speculative_tokens} draft tokens with {in_flight} steps in flight: lower"
+            f" num_speculative_tokens to {max(most, 0)}{fewer}"
+        )
     return None
 
 
 def check(config: Any, layer: Any, options: dict[str, Any]) -> None:
     """Once the model is built. `options` are those of the layer that the kernels do not know."""
-    reasons = [_of_drafting(config.speculative_config), _of_shape(layer.head_size, layer.head_size_v)]
+    reasons = [_of_drafting(config), _of_shape(layer.head_size, layer.head_size_v)]
     reasons += [f"attention with {name}: {OTHER}" for name, value in options.items() if value is not None]
     if type(layer) not in (Attention, ChunkedLocalAttention):
         reasons.append(f"layers of the class {type(layer).__name__}: {OTHER}")
@@ -101,3 +116,13 @@ def check_others(config: Any, ours: type) -> None:
         other = isinstance(layer, Attention) and layer.attn_type == "decoder" and not isinstance(layer.impl, ours)
         if other and not layer.is_draft_layer:
             raise ValueError(f"kvquant cannot serve {name}, which chooses {layer.attn_backend.get_name()}: {OTHER}")
+
+
+def check_hooked(config: Any, layer_names: list[str]) -> None:
+    """Our layers are set up by a hook that vLLM's loaders call, all but some."""
+    layers = (config.compilation_config.static_forward_context.get(name) for name in layer_names)
+    if any(getattr(getattr(layer, "impl", None), "awaits_hook", False) for layer in layers):
+        raise ValueError(
+            f"kvquant cannot serve this model with --load-format {config.load_config.load_format}, which never calls"
+            " its layers' process_weights_after_loading: use another load format"
+        )

@@ -32,6 +32,7 @@ from hypothesis.stateful import (
 
 from kvquant import OutOfPagesError, StepError
 from kvquant.kernels import operations
+from kvquant.kernels.calls import Inputs
 
 picks = st.integers(0, 99)
 counts = st.lists(st.sampled_from([1, 1, 2, 5, 31, 33, 64, 100, 200]), min_size=1, max_size=3)
@@ -103,7 +104,7 @@ class Machine(RuleBasedStateMachine):
         with self.may_refuse((OutOfPagesError, InterruptedError)):
             self.cache.begin_step(batch, graph_rows=3)
             for layer in self.cache.layers * replays:
-                operations.store(self.backend, None, *new, layer.storage, layer.plan.schedule)
+                operations.store(self.backend, Inputs(None, *new), layer.storage, layer.plan.schedule)
             if not replays:
                 with pytest.raises(StepError, match="not replayed"):
                     self.cache.fork(self.pick(first))

@@ -10,12 +10,13 @@ from harness import add, checked_step, contents, make_cache, qkv, same, snapshot
 
 from kvquant import OutOfPagesError, StepError
 from kvquant.kernels import backends, operations
+from kvquant.kernels.calls import Inputs
 
 
 def graph_of(cache, inputs):
     """What a graph does: it runs the kernels on the tensors of its capture, and tells the cache nothing."""
     held = [(layer.storage, layer.plan.schedule) for layer in cache.layers]
-    return lambda: [operations.store(cache.backend, *inputs, *tensors) for tensors in held]
+    return lambda: [operations.store(cache.backend, Inputs(*inputs), *tensors) for tensors in held]
 
 
 def compiled(cache):

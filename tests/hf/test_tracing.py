@@ -97,7 +97,7 @@ def test_reset_keeps_a_bounded_caches_tensors_and_nothing_of_its_tokens():
         ids = tokens(batch, length)
         model(ids[:, :-8], past_key_values=cache)
         assert error(decode(compiled, cache, ids), decode(model, prompted(model, ids[:, :-8]), ids)) < 1e-5
-        places.append([cache.on_device.position, *(x for pool in cache.pools for x in pool.paged.tensors())])
+        places.append([cache.static.progress.position, *(x for pool in cache.pools for x in pool.paged.tensors())])
         held = cache.memory().allocated_bytes
         cache.reset()
         assert (cache.get_seq_length(), cache.memory().allocated_bytes) == (0, held)

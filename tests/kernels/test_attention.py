@@ -22,6 +22,7 @@ from harness import (
 
 from kvquant import merge_attention, ops
 from kvquant.format import cards
+from kvquant.kernels.calls import Extent
 from kvquant.kernels.settings import NO_OVERLAP, Decode, Merge, Prefill, Settings
 from kvquant.kernels.triton import compiled as launching
 from kvquant.kernels.triton import devices
@@ -194,7 +195,7 @@ def test_few_workers_and_a_graph_with_more_rows_than_sequences(live):
     seqs = filled(cache, *[2300, 70, 130][:live])
     for workers in 1, 40:
         cache.end_step()
-        cache.layers[0].group.plan = Plan(16, workers, None, cache.device)
+        cache.layers[0].group.plan = Plan(16, workers, Extent(), cache.device)
         with mock.patch.object(devices, "card_of", return_value=cards.INTERPRETER._replace(processors=40)):
             checked_step(cache, dict.fromkeys(seqs, 1), *peaked(cache, 9))
 

@@ -7,7 +7,7 @@ import torch
 from harness import DEVICE, assert_rows_close, attention, digits_limit, same, worst_row_of_sdpa
 
 from kvquant import ops
-from kvquant.format.layout import Header
+from kvquant.format.layout import HEADER
 
 
 def ints(numbers):
@@ -15,8 +15,8 @@ def ints(numbers):
 
 
 def plan_rows(plan):
-    tasks = int(plan.tensor[0, Header.TASKS])
-    return [plan.tensor[0, : Header.CALLS].tolist(), *plan.tensor[1 : tasks + 2].tolist()]
+    tasks = int(plan.tensor[0, HEADER.tasks])
+    return [plan.tensor[0, : HEADER.calls].tolist(), *plan.tensor[1 : tasks + 2].tolist()]
 
 
 @pytest.mark.parametrize(

@@ -4,15 +4,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvquant.format.layout import TASK_UNITS, Column, Header
+from kvquant.format.layout import COLUMN, HEADER, TASK_UNITS
+from kvquant.kernels.calls import Extent
+from kvquant.kernels.planning import Sequences
 from kvquant.ops.plan import Plan
 
 
 def planned(lengths, counts, window=None):
-    plan = Plan(len(lengths), 1, window, torch.device("cpu"))
-    plan.fill(range(len(lengths)), lengths, counts, [0] * len(lengths), append=True)
+    plan = Plan(len(lengths), 1, Extent(window), torch.device("cpu"))
+    slots = range(len(lengths))
+    plan.fill(Sequences(slots, lengths, counts, [0] * len(lengths), slots))
     header = plan.tensor[0].tolist()
-    return plan, header[Header.UNITS], plan.tensor[1 : header[Header.TASKS] + 2, Column.UNIT].diff()
+    return plan, header[HEADER.units], plan.tensor[1 : header[HEADER.tasks] + 2, COLUMN.unit].diff()
 
 
 @given(st.lists(st.tuples(st.integers(0, 200_000), st.integers(1, 40)), min_size=1, max_size=70))

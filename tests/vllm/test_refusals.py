@@ -23,13 +23,15 @@ def test_each_refusal_says_what_to_do(vllm_env, tmp_path):
         "hits": "drop --prefix-match-unit",
         "head_dim": "a head_dim of 24: use another",
         "encoder": "encoder_only attention: use another",
-        "drafts": "lower num_speculative_tokens to 30",
+        "drafts": "2 steps in flight: lower num_speculative_tokens to 14",
         "one kind": "drop --disable-hybrid-kv-cache-manager",
     }
     for case, way_on in ways_on.items():
         assert way_on in found[case]
     assert len(found["features"]) > 10
     assert [name for name, reasons in found["features"].items() if len(reasons) != 1] == []
+    assert (found["served"], len(found["unknown"])) == ([], 1)
+    assert "use_news, which it does not know" in found["unknown"][0]
     assert found["graphs"] == "UNIFORM_BATCH"
 
 

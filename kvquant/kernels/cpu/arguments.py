@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from numba import float32, float64, int32, int64, uint8
 
-from kvquant.format.layout import PLAN_WIDTH, Column, Header
+from kvquant.format.layout import COLUMN, HEADER, PLAN_WIDTH, Task
 from kvquant.kernels.cpu.internals import inline
 from kvquant.kernels.cpu.pointers import Pointer, Struct, is_set
 
@@ -79,23 +79,6 @@ CALL = Struct(
 Call = Any  # a value of that type
 PHASE, NEXT_ITEM, NEXT_TILE = range(3)  # the entries of `progress`
 
-TASKS, TOKENS, UNITS, APPENDS, MAX_ROWS, CALLS = map(int, Header)
-_SLOT, _LENGTH, _COUNT, _OFFSET, _ROW, _FIRST_PAGE, _PAGED, _UNIT, _TABLE_ROW = map(int, Column)
-
-
-class Span(NamedTuple):
-    """A row of the plan, which `layout.Column` describes."""
-
-    slot: int
-    length: int
-    tokens: int
-    offset: int
-    row: int
-    first_page: int
-    paged: int
-    first_unit: int
-    table_row: int
-
 
 class Queries(NamedTuple):
     """The same (token, query head) pairs of some neighbouring KV heads. Each head's are `pairs` columns."""
@@ -107,24 +90,24 @@ class Queries(NamedTuple):
 
 
 @inline
-def load_task(call: Call, index: int) -> Span:
+def load_task(call: Call, index: int) -> Task:
     """A sequence that q has too few rows for gets no tokens, so nothing reads past the inputs."""
     row = call.plan + (index + 1) * PLAN_WIDTH
-    within = row[_ROW] - row[_OFFSET] + row[_COUNT] <= call.rows
-    return Span(
-        int64(call.rings[row[_TABLE_ROW]] if is_set(call.rings) else row[_SLOT]),
-        int64(row[_LENGTH]),
-        int64(row[_COUNT] if within else 0),
-        int64(row[_OFFSET]),
-        int64(row[_ROW]),
-        int64(row[_FIRST_PAGE]),
-        int64(row[_PAGED]),
-        int64(row[_UNIT]),
-        int64(row[_TABLE_ROW]),
+    within = row[COLUMN.row] - row[COLUMN.offset] + row[COLUMN.tokens] <= call.rows
+    return Task(
+        slot=int64(call.rings[row[COLUMN.table_row]] if is_set(call.rings) else row[COLUMN.slot]),
+        length=int64(row[COLUMN.length]),
+        tokens=int64(row[COLUMN.tokens] if within else 0),
+        offset=int64(row[COLUMN.offset]),
+        row=int64(row[COLUMN.row]),
+        first_page=int64(row[COLUMN.first_page]),
+        paged=int64(row[COLUMN.paged]),
+        unit=int64(row[COLUMN.unit]),
+        table_row=int64(row[COLUMN.table_row]),
     )
 
 
 @inline
 def count_call(call: Call) -> None:
-    if call.plan[TOKENS] <= call.rows:
-        call.plan[CALLS] += 1
+    if call.plan[HEADER.tokens] <= call.rows:
+        call.plan[HEADER.calls] += 1

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from numba import float32, uint8
 
-from kvquant.format.layout import PAGE, PARTIAL_EXTRA
-from kvquant.kernels.cpu.arguments import APPENDS, Call, Queries, Span
+from kvquant.format.layout import HEADER, PAGE, PARTIAL_EXTRA, Task
+from kvquant.kernels.cpu.arguments import Call, Queries
 from kvquant.kernels.cpu.exact import attend_exact
 from kvquant.kernels.cpu.internals import inline, jit
 from kvquant.kernels.cpu.lanes import LANES, full, load, store
@@ -26,7 +26,7 @@ def _token_and_head(call: Call, queries: Queries, column: int) -> tuple[int, int
 
 
 @inline
-def _begin(call: Call, column: Column, task: Span, token: int, q_head: int) -> None:
+def _begin(call: Call, column: Column, task: Task, token: int, q_head: int) -> None:
     """Load the query, and start its softmax."""
     element = (task.row + token) * call.q_token_stride + q_head * call.q_head_stride
     widen(call, column.query, call.q + element * call.element_bytes, call.q_channel_stride)
@@ -34,7 +34,7 @@ def _begin(call: Call, column: Column, task: Span, token: int, q_head: int) -> N
     for block in range(0, call.head_dim, LANES):
         store(column.rotated + block, hadamard(load(opaque(column.placed + block))))
     # A query that appends nothing stands at the last token.
-    column.position = task.length - 1 + call.plan[APPENDS] * (task.offset + token + 1)
+    column.position = task.length - 1 + call.plan[HEADER.append] * (task.offset + token + 1)
     column.slope = call.slopes[q_head] / call.scale if is_set(call.slopes) else 0
     column.peak = -FP32_MAX  # finite, so that a query with nothing to see never computes inf - inf
     column.total = 0
@@ -50,7 +50,7 @@ def partial_of(call: Call, part: int, token: int, head: int) -> Address:
 
 
 @jit
-def attend_tile(call: Call, work: Work, task: Span, queries: Queries, first: int, last: int, part: int) -> None:
+def attend_tile(call: Call, work: Work, task: Task, queries: Queries, first: int, last: int, part: int) -> None:
     """The queries over the sequence's pages [first, last). The tokens after its last page go with that page.
 
     The results go to `part` of the partial results, or for -1 to the output.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from numba import float32, int32
 
-from kvquant.kernels.cpu.arguments import Call, Queries, Span
+from kvquant.format.layout import Task
+from kvquant.kernels.cpu.arguments import Call, Queries
 from kvquant.kernels.cpu.fetching import Fetch, spread
 from kvquant.kernels.cpu.internals import inline
 from kvquant.kernels.cpu.lanes import LANES, full, store, sum_of
@@ -43,7 +44,7 @@ def _attend_values(call: Call, work: Work, columns: Columns, count: int, fetch: 
 
 
 @inline
-def attend_exact(call: Call, work: Work, task: Span, queries: Queries, start: int, end: int) -> None:
+def attend_exact(call: Call, work: Work, task: Task, queries: Queries, start: int, end: int) -> None:
     """Add the tokens at positions [start, end), causally. Each block fetches the next."""
     per_token, visits = call.head_dim // LANES, 1 + passes(queries.pairs)  # a vector is transposed, then multiplied
     for head in range(queries.first_head, queries.first_head + queries.heads):

@@ -12,17 +12,20 @@ import torch
 from torch import Tensor
 
 from kvquant.format import cards
-from kvquant.format.layout import Record, partial_rows, partial_width
+from kvquant.format.layout import HEADER, Record, partial_floats
 from kvquant.kernels.calls import Inputs, Options, Results, Schedule, Storage
 from kvquant.kernels.cpu import arguments, compiled, noise, threads
 from kvquant.kernels.cpu.arguments import NEXT_TILE
 from kvquant.kernels.cpu.work import WORK
 from kvquant.kernels.reference import launch as reference
 
+Fields = dict[str, float]  # some of `arguments.CALL`
+
 _CALL = struct.Struct(arguments.CALL.format)
 _DTYPES = {torch.float32: arguments.FLOAT32, torch.bfloat16: arguments.BFLOAT16, torch.float16: arguments.FLOAT16}
-_NO_OUTPUTS = (0,) * 9
+_ABSENT: Fields = dict.fromkeys(arguments.CALL.fields, 0)  # in the order in which they are packed
 _ZERO = ctypes.c_float(0)  # with strides of 0, it stands for the queries of tokens that have none
+ANY_ROWS = 2**62  # without inputs, no task lacks its rows
 PARALLEL_ELEMENTS = 1 << 15  # a smaller q is merged and appended sooner than threads start
 
 widen, plan = reference.widen, reference.plan
@@ -35,7 +38,7 @@ class _Workspace:
         self.threads = threads
         self.area = torch.zeros(threads * WORK.size, dtype=torch.uint8, device="cpu")
         self.progress = (ctypes.c_int64 * (NEXT_TILE + 1))()
-        self.fields = threads, self.area.data_ptr(), ctypes.addressof(self.progress)
+        self.fields = {"threads": threads, "work": self.area.data_ptr(), "progress": ctypes.addressof(self.progress)}
 
     def run(self, phase: int, call: bytes, count: int) -> None:
         self.progress[:] = [phase, 0, 0]
@@ -57,52 +60,49 @@ def card_of(device: torch.device) -> cards.Card:
 
 
 @cache
-def _describe(record: Record) -> tuple[float, ...]:
+def _describe(record: Record) -> Fields:
     keys, values = record.keys, record.values
-    return (
-        *(record.exact, keys.bits, keys.floating, keys.mid, keys.top, record.value_codes),
-        *(
-            values.bits,
-            values.floating,
-            values.top,
-            record.key_zero,
-            noise.tolerance(record),
-            noise.all_pages(record.head_dim),
-        ),
-    )
+    return _ABSENT | {
+        "head_dim": record.head_dim,
+        "record_size": record.size,
+        "exact": record.exact,
+        "key_bits": keys.bits,
+        "key_floating": keys.floating,
+        "key_mid": keys.mid,
+        "key_top": keys.top,
+        "value_codes": record.value_codes,
+        "value_bits": values.bits,
+        "value_floating": values.floating,
+        "value_top": values.top,
+        "scales": record.key_zero,
+        "tolerance": noise.tolerance(record),
+        "all_pages": noise.all_pages(record.head_dim),
+    }
 
 
-def _describe_inputs(inputs: Inputs | None) -> tuple[int, ...]:
-    """The fields of `arguments.CALL` before `head_dim`."""
-    if inputs is None:
-        return *(0,) * 12, 2**62, 0
+def _describe_inputs(inputs: Inputs) -> Fields:
     q, k, v = inputs
-    q_ptr, k_ptr, v_ptr = ctypes.addressof(_ZERO) if q is None else q.data_ptr(), k.data_ptr(), v.data_ptr()
-    q_strides, (rows, q_heads, _) = ((0, 0, 0), k.shape) if q is None else (q.stride(), q.shape)
-    return q_ptr, *q_strides, k_ptr, *k.stride(), v_ptr, *v.stride(), rows, q_heads
+    call: Fields = {"q": ctypes.addressof(_ZERO) if q is None else q.data_ptr(), "k": k.data_ptr(), "v": v.data_ptr()}
+    call["rows"], call["q_heads"], _ = (k if q is None else q).shape
+    call["k_token_stride"], call["k_head_stride"], call["k_channel_stride"] = k.stride()
+    call["v_token_stride"], call["v_head_stride"], call["v_channel_stride"] = v.stride()
+    if q is not None:
+        call["q_token_stride"], call["q_head_stride"], call["q_channel_stride"] = q.stride()
+    return call
 
 
-def _pack(
-    inputs: Inputs | None,
-    storage: Storage,
-    schedule: Schedule,
-    counts: bool,
-    workspace: _Workspace,
-    outputs: tuple[float, ...] = _NO_OUTPUTS,
-) -> bytes:
-    """`outputs` are the fields of `arguments.CALL` from `scale` on."""
-    pages, recent, table, record, rings = storage
-    return _CALL.pack(
-        *_describe_inputs(inputs),
-        *(record.head_dim, _DTYPES[recent.dtype], recent.element_size()),
-        *(pages.data_ptr(), *pages.shape, pages.stride(0)),
-        *(recent.data_ptr(), recent.stride(0), _address(rings)),
-        *(table.data_ptr(), table.shape[1], table.stride(0)),
-        *_describe(record),
-        *(schedule.plan.data_ptr(), schedule.workers, schedule.task_tokens, schedule.has_chunks, counts),
-        *workspace.fields,
-        *outputs,
-    )
+def _pack(storage: Storage, schedule: Schedule, workspace: _Workspace, own: Fields) -> bytes:
+    """`own` are the fields that differ between attending and writing."""
+    pages, recent, table = storage.pages, storage.recent, storage.table
+    call = _describe(storage.record) | workspace.fields | own
+    call["dtype"], call["element_bytes"] = _DTYPES[recent.dtype], recent.element_size()
+    call["pages"], call["page_stride"] = pages.data_ptr(), pages.stride()[0]
+    call["num_pages"], call["kv_heads"], _ = pages.shape
+    call["recent"], call["ring_stride"], call["rings"] = recent.data_ptr(), recent.stride()[0], _address(storage.rings)
+    call["table"], call["table_width"], call["table_stride"] = table.data_ptr(), table.shape[1], table.stride()[0]
+    call["plan"], call["workers"] = schedule.plan.data_ptr(), schedule.workers
+    call["task_tokens"], call["has_chunks"] = schedule.task_tokens, schedule.has_chunks
+    return _CALL.pack(*call.values())
 
 
 def _address(x: Tensor | None) -> int:
@@ -114,26 +114,29 @@ def attend(inputs: Inputs, storage: Storage, schedule: Schedule, options: Option
     rows, heads, head_dim = out.shape
     if rows == 0:
         return
-    tasks = ctypes.c_int32.from_address(schedule.plan.data_ptr() + 4 * arguments.TASKS).value
-    floats = partial_rows(schedule.workers, tasks, schedule.task_tokens) * heads * partial_width(head_dim)
+    tasks = ctypes.c_int32.from_address(schedule.plan.data_ptr() + 4 * HEADER.tasks).value
+    floats = partial_floats(schedule.workers, tasks, schedule.task_tokens, heads, head_dim)
     if scratch is None or scratch.numel() < floats:
         scratch = out.new_empty(floats, dtype=torch.float32)
     sinks = None if options.sinks is None else options.sinks.float()
     slopes = None if options.slopes is None else options.slopes.float()
-    rules = options.scale, options.softcap or 0, options.window or 0, options.aligned or 0
-    addresses, workspace = map(_address, (sinks, slopes, out, lse, scratch)), _workspace()
-    call = _pack(inputs, storage, schedule, True, workspace, (*rules, *addresses))
+    own, workspace = _describe_inputs(inputs), _workspace()
+    own["scale"], own["softcap"] = options.scale, options.softcap or 0
+    own["window"], own["aligned"] = options.window or 0, options.aligned or 0
+    own["sinks"], own["slopes"] = _address(sinks), _address(slopes)
+    own["out"], own["lse"], own["partials"] = out.data_ptr(), _address(lse), scratch.data_ptr()
+    call = _pack(storage, schedule, workspace, own)
     workspace.run(arguments.READ, call, workspace.threads)
     workspace.run(arguments.FINISH, call, workspace.threads if rows * heads * head_dim >= PARALLEL_ELEMENTS else 1)
 
 
 def write(inputs: Inputs, storage: Storage, schedule: Schedule, counts: bool) -> None:
     if len(inputs.k):
-        workspace = _workspace()
-        workspace.run(arguments.WRITE, _pack(inputs, storage, schedule, counts, workspace), workspace.threads)
+        own, workspace = _describe_inputs(inputs) | {"counts": counts}, _workspace()
+        workspace.run(arguments.WRITE, _pack(storage, schedule, workspace, own), workspace.threads)
 
 
 def write_pages(storages: Sequence[Storage], schedule: Schedule) -> None:
     workspace = _workspace()
     for storage in storages:
-        workspace.run(arguments.WRITE, _pack(None, storage, schedule, False, workspace), workspace.threads)
+        workspace.run(arguments.WRITE, _pack(storage, schedule, workspace, {"rows": ANY_ROWS}), workspace.threads)

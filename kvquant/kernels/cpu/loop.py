@@ -11,20 +11,8 @@ import math
 
 from numba import float32
 
-from kvquant.format.layout import SHORT_STEP
-from kvquant.kernels.cpu.arguments import (
-    APPENDS,
-    NEXT_ITEM,
-    NEXT_TILE,
-    TASKS,
-    TOKENS,
-    UNITS,
-    Call,
-    Queries,
-    Span,
-    count_call,
-    load_task,
-)
+from kvquant.format.layout import HEADER, SHORT_STEP, Task
+from kvquant.kernels.cpu.arguments import NEXT_ITEM, NEXT_TILE, Call, Queries, count_call, load_task
 from kvquant.kernels.cpu.attention import attend_tile, partial_of
 from kvquant.kernels.cpu.internals import inline, jit
 from kvquant.kernels.cpu.lanes import LANES, fma, full, load, store
@@ -37,22 +25,22 @@ from kvquant.kernels.cpu.work import COLUMNS, Work, clear, column_of
 
 
 @inline
-def _short_tokens(call: Call, task: Span) -> int:
+def _short_tokens(call: Call, task: Task) -> int:
     return min(task.tokens - task.offset, call.task_tokens) if task.tokens <= SHORT_STEP else 0
 
 
 @inline
-def _last_start(call: Call, task: Span) -> int:
+def _last_start(call: Call, task: Task) -> int:
     """The unit at which a short task's last segment starts."""
     segment = segment_of(call, task)
-    return task.first_unit + max(task.paged - task.first_page - 1, 0) // segment * segment
+    return task.unit + max(task.paged - task.first_page - 1, 0) // segment * segment
 
 
 @jit
 def _cut(call: Call) -> tuple[int, int]:
     """A share's units, and the number of shares. No segment is longer, so none is empty in the middle of a task."""
-    share, last = max(LEAST_SEGMENT, (call.plan[UNITS] + call.workers - 1) // call.workers), -1
-    for index in range(call.plan[TASKS]):
+    share, last = max(LEAST_SEGMENT, (call.plan[HEADER.units] + call.workers - 1) // call.workers), -1
+    for index in range(call.plan[HEADER.tasks]):
         task = load_task(call, index)
         if _short_tokens(call, task) > 0:
             share, last = max(share, segment_of(call, task)), _last_start(call, task)
@@ -60,17 +48,17 @@ def _cut(call: Call) -> tuple[int, int]:
 
 
 @inline
-def _page_at(call: Call, task: Span, unit: int) -> int:
+def _page_at(call: Call, task: Task, unit: int) -> int:
     """The first page of the segment that starts at this unit of the step, or next after it."""
     segment = segment_of(call, task)
-    return min(task.first_page + (max(unit - task.first_unit, 0) + segment - 1) // segment * segment, task.paged)
+    return min(task.first_page + (max(unit - task.unit, 0) + segment - 1) // segment * segment, task.paged)
 
 
 @inline
 def _read_chunks(call: Call, work: Work) -> None:
     """An item is a KV head and a tile of queries. Items only rise, so a thread walks the plan once."""
     item, passed = take(call.progress + NEXT_TILE, 1), 0
-    for index in range(call.plan[TASKS]):
+    for index in range(call.plan[HEADER.tasks]):
         task = load_task(call, index)
         pairs = task.tokens * (call.q_heads // call.kv_heads) if task.tokens > SHORT_STEP else 0
         tiles = (pairs + COLUMNS - 1) // COLUMNS
@@ -87,9 +75,9 @@ def _read_share(
     call: Call, work: Work, share: int, number: int, first_task: int, first_head: int, end_head: int
 ) -> int:
     """Returns the first task that this share or a later one may reach."""
-    for index in range(first_task, call.plan[TASKS]):
+    for index in range(first_task, call.plan[HEADER.tasks]):
         task = load_task(call, index)
-        first_share, last_share = task.first_unit // share, _last_start(call, task) // share
+        first_share, last_share = task.unit // share, _last_start(call, task) // share
         if first_share > number:
             break
         if last_share < number:
@@ -147,21 +135,21 @@ def _merge_row(call: Call, work: Work, row: int, token: int, head: int, first_pa
 @inline
 def finish(call: Call, work: Work) -> None:
     """Merge each short task's partial results, and keep its tokens. One more item writes the padding's zeros."""
-    tasks, (share, _) = call.plan[TASKS], _cut(call)
+    tasks, (share, _) = call.plan[HEADER.tasks], _cut(call)
     index = take(call.progress + NEXT_ITEM, 1)
     while index < tasks:
         task = load_task(call, index)
-        first, last = task.first_unit // share, _last_start(call, task) // share
+        first, last = task.unit // share, _last_start(call, task) // share
         for token in range(_short_tokens(call, task)):
             for head in range(call.q_heads):
                 _merge_row(call, work, task.row + token, token, head, first + index, last + index + 1)
-        if call.plan[APPENDS] and task.offset == 0 and task.tokens <= SHORT_STEP:
+        if call.plan[HEADER.append] and task.offset == 0 and task.tokens <= SHORT_STEP:
             for head in range(call.kv_heads):
                 append(call, task, head)
         index = take(call.progress + NEXT_ITEM, 1)
     if index == tasks:
         count_call(call)
-        for pair in range(call.plan[TOKENS] * call.q_heads, call.rows * call.q_heads):
+        for pair in range(call.plan[HEADER.tokens] * call.q_heads, call.rows * call.q_heads):
             for channel in range(0, call.head_dim, LANES):
                 narrow(call, pair * call.head_dim + channel, full(0, float32))
             if is_set(call.lse):

@@ -14,8 +14,8 @@ import math
 
 from numba import float32, int32
 
-from kvquant.format.layout import FORMATS, PAGE, Record
-from kvquant.kernels.cpu.arguments import Call, Span
+from kvquant.format.layout import FORMATS, PAGE, Record, Task
+from kvquant.kernels.cpu.arguments import Call
 from kvquant.kernels.cpu.dots import FORM, add_byte_products, byte_sums
 from kvquant.kernels.cpu.internals import inline
 from kvquant.kernels.cpu.lanes import LANES, Vector, convert, fma, full, load, magnitude, store, sums_of
@@ -137,14 +137,14 @@ def afford_weights(call: Call, row: Row, column: Column) -> bool:
 
 
 @inline
-def segment_of(call: Call, task: Span) -> int:
+def segment_of(call: Call, task: Task) -> int:
     """The pages in each of the task's segments."""
     pages = task.paged - task.first_page
     return min(max((pages * call.kv_heads + _PIECES - 1) // _PIECES, LEAST_SEGMENT), _MOST_SEGMENT)
 
 
 @inline
-def bytes_pay(call: Call, task: Span) -> bool:
+def bytes_pay(call: Call, task: Task) -> bool:
     """Narrow heads and short contexts often need a second digit. Without wide sums, 16 bits at once are then faster."""
     return _WIDE_SUMS or (call.head_dim > _NARROW_HEAD and task.paged - task.first_page >= LEAST_SEGMENT)
 

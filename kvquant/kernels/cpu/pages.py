@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from kvquant.format.layout import PAGE
-from kvquant.kernels.cpu.arguments import Call, Queries, Span
+from kvquant.format.layout import PAGE, Task
+from kvquant.kernels.cpu.arguments import Call, Queries
 from kvquant.kernels.cpu.fetching import reach_for, spread
 from kvquant.kernels.cpu.internals import inline, jit
 from kvquant.kernels.cpu.keys import attend_keys, load_key_scales
@@ -32,7 +32,7 @@ def _attend_record(call: Call, work: Work, columns: Columns, page: int, record: 
 
 
 @inline
-def attend_pages(call: Call, work: Work, task: Span, queries: Queries, first: int, last: int) -> None:
+def attend_pages(call: Call, work: Work, task: Task, queries: Queries, first: int, last: int) -> None:
     """The heads take turns on each page, because their records lie side by side and memory is fastest in that order.
 
     Exact pages are only checked here. Their tokens are read with the ring's.

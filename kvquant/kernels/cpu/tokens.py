@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from numba import float32, int16, int32, int64, uint8
 
-from kvquant.format.layout import BLOCK, PAGE, RING, RING_ROWS, SAMPLE_STRIDE
-from kvquant.kernels.cpu.arguments import BFLOAT16, FLOAT32, MAX_ROWS, Call, Span
+from kvquant.format.layout import BLOCK, HEADER, PAGE, RING, RING_ROWS, SAMPLE_STRIDE, SAMPLES, Task
+from kvquant.kernels.cpu.arguments import BFLOAT16, FLOAT32, Call
 from kvquant.kernels.cpu.fetching import Fetch, advance
 from kvquant.kernels.cpu.internals import inline, jit
 from kvquant.kernels.cpu.lanes import LANES, Vector, convert, load, reinterpret, store
@@ -18,7 +18,7 @@ KEYS, VALUES, QUERIES = range(3)
 @inline
 def page_number(call: Call, row: int, index: int) -> int:
     """The table's entry, or -1 if there is none or it lies outside the pool."""
-    page = call.table[row * call.table_stride + index] if index < call.table_width * call.plan[MAX_ROWS] else -1
+    page = call.table[row * call.table_stride + index] if index < call.table_width * call.plan[HEADER.max_rows] else -1
     return page if 0 <= page < call.num_pages else -1
 
 
@@ -90,20 +90,20 @@ def narrow(call: Call, element: int, x: Vector) -> None:
 
 
 @inline
-def _ring_row(call: Call, task: Span, head: int, half: int, row: int) -> Address:
+def _ring_row(call: Call, task: Task, head: int, half: int, row: int) -> Address:
     element = task.slot * call.ring_stride + ((head * 2 + half) * RING_ROWS + row) * call.head_dim
     return call.recent + element * call.element_bytes
 
 
 @inline
-def in_ring(call: Call, task: Span, head: int, which: int, position: int) -> Address:
+def in_ring(call: Call, task: Task, head: int, which: int, position: int) -> Address:
     if which == QUERIES:
         return _ring_row(call, task, head, position // PAGE % 2, RING + position % PAGE // SAMPLE_STRIDE)
     return _ring_row(call, task, head, which, position % RING)
 
 
 @jit
-def _in_inputs(call: Call, task: Span, head: int, which: int, position: int) -> tuple[Address, int]:
+def _in_inputs(call: Call, task: Task, head: int, which: int, position: int) -> tuple[Address, int]:
     """A new token's address, and the stride of its channels."""
     row, size = task.row - task.offset + position - task.length, call.element_bytes
     if which == KEYS:
@@ -111,12 +111,12 @@ def _in_inputs(call: Call, task: Span, head: int, which: int, position: int) -> 
     if which == VALUES:
         return call.v + (row * call.v_token_stride + head * call.v_head_stride) * size, call.v_channel_stride
     group = call.q_heads // call.kv_heads
-    turn = head * group + position % PAGE // SAMPLE_STRIDE % group
+    turn = head * group + position // SAMPLE_STRIDE % (-(-group // SAMPLES) * SAMPLES) % group
     return call.q + (row * call.q_token_stride + turn * call.q_head_stride) * size, call.q_channel_stride
 
 
 @jit
-def locate(call: Call, task: Span, head: int, which: int, position: int) -> tuple[Address, int]:
+def locate(call: Call, task: Task, head: int, which: int, position: int) -> tuple[Address, int]:
     """The same for any token that is not quantized: in an exact page, in the ring, or among the step's inputs."""
     if position < task.paged * PAGE:
         record = record_of(call, max(page_number(call, task.table_row, position // PAGE), 0), head)
@@ -128,7 +128,7 @@ def locate(call: Call, task: Span, head: int, which: int, position: int) -> tupl
 
 @jit
 def load_exact(
-    call: Call, target: Address, task: Span, head: int, which: int, start: int, end: int, fetch: Fetch
+    call: Call, target: Address, task: Task, head: int, which: int, start: int, end: int, fetch: Fetch
 ) -> Fetch:
     """Keys or values of one page as floats [end - start, head_dim]. Those that were cached lie side by side."""
     cached = max(start, min(end, task.length) if is_set(call.k) else end)
@@ -143,7 +143,7 @@ def load_exact(
 
 
 @jit
-def append(call: Call, task: Span, head: int) -> None:
+def append(call: Call, task: Task, head: int) -> None:
     """Put the sequence's newest tokens in its ring, with the queries that are sampled."""
     end = task.length + task.tokens
     for position in range(max(task.length, end - RING), end):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from kvquant.format.layout import PAGE, SAMPLE_STRIDE, SAMPLES, SHORT_STEP
-from kvquant.kernels.cpu.arguments import APPENDS, NEXT_ITEM, TASKS, Call, Span, count_call, load_task
+from kvquant.format.layout import HEADER, PAGE, SAMPLE_STRIDE, SAMPLES, SHORT_STEP, Task
+from kvquant.kernels.cpu.arguments import NEXT_ITEM, Call, count_call, load_task
 from kvquant.kernels.cpu.encoder import write_keys, write_values
 from kvquant.kernels.cpu.fetching import Fetch
 from kvquant.kernels.cpu.internals import inline, jit
@@ -26,7 +26,7 @@ from kvquant.kernels.cpu.work import Work, writer_area
 
 
 @jit
-def _load_placed(call: Call, target: Address, task: Span, head: int, which: int, position: int) -> None:
+def _load_placed(call: Call, target: Address, task: Task, head: int, which: int, position: int) -> None:
     """One key or query, in the order of a key's places. The row after `target` is overwritten."""
     channels, (source, stride) = target + call.head_dim, locate(call, task, head, which, position)
     widen(call, channels, source, stride)
@@ -34,7 +34,7 @@ def _load_placed(call: Call, target: Address, task: Span, head: int, which: int,
 
 
 @inline
-def _write_record(call: Call, work: Work, task: Span, head: int, index: int, record: Address) -> None:
+def _write_record(call: Call, work: Work, task: Task, head: int, index: int, record: Address) -> None:
     dim, start, area = call.head_dim, index * PAGE, writer_area(work)
     queries, spare = area + PAGE * dim, area + (PAGE + SAMPLES) * dim
     load_exact(
@@ -49,7 +49,7 @@ def _write_record(call: Call, work: Work, task: Span, head: int, index: int, rec
 
 
 @inline
-def _copy_record(call: Call, task: Span, head: int, index: int, record: Address) -> None:
+def _copy_record(call: Call, task: Task, head: int, index: int, record: Address) -> None:
     for which in range(QUERIES):
         for position in range(index * PAGE, (index + 1) * PAGE):
             source, stride = locate(call, task, head, which, position)
@@ -62,7 +62,9 @@ def write(call: Call, work: Work) -> None:
     item, passed, appends = take(call.progress + NEXT_ITEM, 1), 0, is_set(call.k)
     if item == 0 and call.counts:
         count_call(call)
-    for number in range(call.plan[TASKS] * call.plan[APPENDS]):
+    if not call.plan[HEADER.append]:
+        return
+    for number in range(call.plan[HEADER.tasks]):
         task = load_task(call, number)
         filled = (task.length % PAGE + task.tokens) // PAGE
         wanted = task.offset == 0 and (appends or task.tokens <= SHORT_STEP)

@@ -8,24 +8,30 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kvquant.format.layout import PAGE, RING, SAMPLE_STRIDE, Header
+from kvquant.format.layout import HEADER, PAGE, RING, SAMPLE_STRIDE, SAMPLES
 from kvquant.kernels.calls import Entry, Inputs, Storage
 from kvquant.kernels.reference import codec
 
 BATCH_ELEMENTS = 1 << 18  # keys widened at once: temporaries stay in cache and never grow with the context
 
 
+def _entry(row: list[int], header: list[int]) -> Entry:
+    entry = Entry(*row)
+    entry.max_rows = header[HEADER.max_rows]
+    return entry
+
+
 def read_plan(plan: Tensor, rows: float = math.inf) -> tuple[list[Entry], bool]:
     """The entry of each sequence that has all its tokens within `rows`, and whether the step appends."""
     header = plan[0].tolist()
-    entries = (Entry._make([*row, header[Header.MAX_ROWS]]) for row in plan[1 : header[Header.TASKS] + 1].tolist())
-    return [x for x in entries if x.offset == 0 and x.row + x.tokens <= rows], bool(header[Header.APPEND])
+    entries = (_entry(row, header) for row in plan[1 : header[HEADER.tasks] + 1].tolist())
+    return [x for x in entries if x.offset == 0 and x.row + x.tokens <= rows], bool(header[HEADER.append])
 
 
 def read_entry(plan: Tensor, task: int) -> Entry:
     """A task that the plan lacks has cached nothing."""
     header = plan[0].tolist()
-    return Entry._make([*plan[min(task, header[Header.TASKS]) + 1].tolist(), header[Header.MAX_ROWS]])
+    return _entry(plan[min(task, header[HEADER.tasks]) + 1].tolist(), header)
 
 
 def nan_if_spoiled(x: Tensor, dims: tuple[int, ...]) -> Tensor:
@@ -34,7 +40,7 @@ def nan_if_spoiled(x: Tensor, dims: tuple[int, ...]) -> Tensor:
 
 
 def count_call(plan: Tensor, rows: int) -> None:
-    plan[0, Header.CALLS] += plan[0, Header.TOKENS] <= rows
+    plan[0, HEADER.calls] += plan[0, HEADER.tokens] <= rows
 
 
 def _page_batches(storage: Storage, first: int, last: int) -> Iterator[tuple[int, int]]:
@@ -92,7 +98,8 @@ def _new_samples(inputs: Inputs, entry: Entry, positions: Tensor) -> Tensor:
     if inputs.q is None:
         return inputs.k.new_zeros(heads, len(positions), head_dim)
     grouped = inputs.q.unflatten(1, (heads, -1))
-    turn = positions % PAGE // SAMPLE_STRIDE % grouped.shape[2]
+    group = grouped.shape[2]
+    turn = positions // SAMPLE_STRIDE % (-(-group // SAMPLES) * SAMPLES) % group
     return grouped[entry.row + positions - entry.length, :, turn].transpose(0, 1)
 
 

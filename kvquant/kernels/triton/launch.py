@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from kvquant.format import cards
-from kvquant.format.layout import PAGE, Record, partial_rows, partial_width
-from kvquant.kernels.calls import Batch, Inputs, Options, Results, Schedule, Storage
+from kvquant.format.layout import PAGE, Record, partial_floats
+from kvquant.kernels.calls import Batch, Extent, Inputs, Options, Results, Schedule, Storage
 from kvquant.kernels.settings import NARROW, LayerKind, Merge
 from kvquant.kernels.triton import compiled, devices, interpreter, planning, tuned
 from kvquant.kernels.triton import merge as merging
@@ -126,7 +126,7 @@ def _choose(
     spec = spec_for(geometry, group, both, settings.overlap)
     merger = compiled.find(merging.merge, known, spec, args, merging.WARPS.value)
     merge_grid = max(few_tasks * programs(few), tasks * programs(many)), 1, 1
-    floats = partial_rows(schedule.workers, tasks, task_tokens) * q_heads * partial_width(record.head_dim)
+    floats = partial_floats(schedule.workers, tasks, task_tokens, q_heads, record.head_dim)
     chunk_spec = spec_for(geometry, group, settings.prefill)
     return _Launches(decoder, (kv_heads, tiles, workers), merger, merge_grid, few_tasks, chunk_spec, floats)
 
@@ -196,10 +196,11 @@ def widen(storage: Storage, plan: Tensor, task: int, first: int, out: Tensor) ->
         compiled.run(kernel, (tokens // PAGE, kv_heads, 1), args)
 
 
-def plan(target: Tensor, batch: Batch, window: int | None, aligned: bool) -> None:
+def plan(target: Tensor, batch: Batch, extent: Extent) -> None:
+    window, aligned, pages = extent
     starts, ends, slots, marks, *limits = batch
     strides = slots.stride(0), 0 if marks is None else marks.stride(0)
-    args = target, starts, ends, slots, marks, len(slots), *strides, *limits, window, 1 if aligned else None
+    args = target, starts, ends, slots, marks, len(slots), *strides, *limits, window, 1 if aligned else None, pages
     with _on(target.device):
-        known = compiled.known_for((target.device, marks is None, window, aligned))
+        known = compiled.known_for((target.device, marks is None, window, aligned, pages is None))
         compiled.run(compiled.find(planning.plan, known, _PLANNER, args, planning.WARPS), (1, 1, 1), args)

@@ -18,6 +18,7 @@ UNIT_TOKENS = tl.constexpr(layout.UNIT_TOKENS)
 TASK_UNITS = tl.constexpr(layout.TASK_UNITS)
 TASK_TOKENS = tl.constexpr(layout.TASK_TOKENS)
 MOST_TASKS = tl.constexpr(layout.SHORT_STEP // layout.TASK_TOKENS)  # of one sequence
+LONGEST = tl.constexpr(planning.LONGEST)
 TILE = tl.constexpr(1024)  # possible tasks that are looked at together
 WARPS = 8
 
@@ -32,6 +33,11 @@ def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.minimum(a, b)
+
+
+@triton.jit
+def where(condition: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.where(condition, a, b)
 
 
 # The host planner's own function, with the names above in place of numpy's.
@@ -59,7 +65,7 @@ def _close(plan_ptr: tl.tensor, tasks: tl.tensor, tokens: tl.tensor, units: tl.t
 
 
 @triton.jit(
-    do_not_specialize=["seqs", "slot_stride", "mark_stride", "num_slots", "padding_slot", "max_count"],
+    do_not_specialize=["seqs", "slot_stride", "mark_stride", "num_slots", "padding_slot", "max_count", "pages"],
     do_not_specialize_on_alignment=["starts_ptr", "ends_ptr", "slots_ptr", "marks_ptr"],
 )
 def plan(
@@ -76,6 +82,7 @@ def plan(
     max_count: tl.tensor,
     window: tl.tensor,
     aligned: tl.tensor,
+    pages: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
     tasks, tokens, units, valid_seqs = 0, 0, 0, seqs
@@ -84,9 +91,10 @@ def plan(
         seq, offset = item // MOST_TASKS, item % MOST_TASKS * TASK_TOKENS
         row = tl.load(starts_ptr + seq, mask=seq < seqs, other=0)
         count = tl.load(starts_ptr + seq + 1, mask=seq < seqs, other=0) - row
-        length = tl.load(ends_ptr + seq, mask=seq < seqs, other=0) - count
+        length = tl.minimum(tl.load(ends_ptr + seq, mask=seq < seqs, other=0) - count, LONGEST)
         slot = tl.load(slots_ptr + seq * slot_stride, mask=seq < seqs, other=0)
-        valid = (slot >= 0) & (slot < num_slots) & (slot != padding_slot) & (length >= 0) & (count <= max_count)
+        valid = (slot >= 0) & (slot < num_slots) & (slot != padding_slot)
+        valid &= (length >= 0) & (count >= 0) & (count <= max_count)
         valid_seqs = tl.min(tl.where(valid | (count == 0), valid_seqs, tl.minimum(seq, valid_seqs)))
         short = count <= SHORT_STEP
         live = (seq < valid_seqs) & (offset < tl.where(short, count, 1))
@@ -94,7 +102,7 @@ def plan(
         floor = 0 if marks_ptr is None else _floors(marks_ptr + slot.to(tl.int64) * mark_stride, length, live)
         own_tokens = tl.where(live, tl.where(short, tl.minimum(count - offset, TASK_TOKENS), count), 0)
         start = length + offset
-        first_page, paged, own_units = divide(length, floor, start, start + own_tokens, window, aligned)
+        first_page, paged, own_units = divide(length, floor, start, start + own_tokens, window, aligned, pages)
         own_units = tl.where(live & short, own_units, 0)
 
         ptr = plan_ptr + (tasks + tl.cumsum(live.to(tl.int32), 0)) * WIDTH

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from kvquant.format import layout
-from kvquant.kernels.triton.arguments import PAGE, RING, SAMPLE_STRIDE, Call, Strided
+from kvquant.kernels.triton.arguments import PAGE, RING, SAMPLE_STRIDE, SAMPLES, Call, Strided
 from kvquant.kernels.triton.tasks import Task, element_ptr
 
 RING_ROWS = tl.constexpr(layout.RING_ROWS)
@@ -38,8 +38,9 @@ def _input_ptr(x: Strided, task: Task, head: tl.tensor, position: tl.tensor, cha
 
 @triton.jit
 def sampled_head(head: tl.tensor, position: tl.tensor, group: tl.tensor) -> tl.tensor:
-    """The query head whose turn it is for this KV head."""
-    return head * group + position % PAGE // SAMPLE_STRIDE % tl.maximum(group, 1)
+    """The query head whose turn it is for this KV head. The turns start again with a page, once all have had one."""
+    heads = tl.maximum(group, 1)
+    return head * group + position // SAMPLE_STRIDE % (tl.cdiv(heads, SAMPLES) * SAMPLES) % heads
 
 
 @triton.jit

@@ -7,18 +7,21 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from kvquant.format.layout import PLAN_WIDTH, Column, Header
+from kvquant.format.layout import COLUMN, HEADER, PLAN_WIDTH
 from kvquant.kernels.triton.arguments import Call, Partials, Strided
 
 WIDTH = tl.constexpr(PLAN_WIDTH)
 LANES = tl.constexpr(32)  # of a warp
 ANY_ROWS = tl.constexpr(2**31 - 1)
-TASKS, TOKENS, UNITS, APPEND, MAX_ROWS, CALLS = (tl.constexpr(int(column)) for column in Header)
-SLOT, LENGTH, COUNT, OFFSET, ROW, FIRST_PAGE, PAGED, UNIT, TABLE_ROW = (tl.constexpr(int(column)) for column in Column)
+TASKS, TOKENS, UNITS = map(tl.constexpr, (HEADER.tasks, HEADER.tokens, HEADER.units))
+APPEND, MAX_ROWS, CALLS = map(tl.constexpr, (HEADER.append, HEADER.max_rows, HEADER.calls))
+SLOT, LENGTH, COUNT = map(tl.constexpr, (COLUMN.slot, COLUMN.length, COLUMN.tokens))
+OFFSET, ROW, FIRST_PAGE = map(tl.constexpr, (COLUMN.offset, COLUMN.row, COLUMN.first_page))
+PAGED, UNIT, TABLE_ROW = map(tl.constexpr, (COLUMN.paged, COLUMN.unit, COLUMN.table_row))
 
 
 class Task(NamedTuple):
-    """A row of the plan; `layout.Column` describes the fields."""
+    """What a program loads of the plan: a `layout.Task`, where the next one starts, and some of the header."""
 
     slot: Any
     length: Any
@@ -46,23 +49,42 @@ def load_task(plan_ptr: tl.tensor, index: tl.tensor, rows: tl.tensor) -> Task:
 
     One load takes the task's row, the next row and the header. Loads of single fields would each cost a wait.
     """
-    HEADER: tl.constexpr = 2 * WIDTH
+    TOP: tl.constexpr = 2 * WIDTH  # the header's first lane
     lane = tl.arange(0, LANES)
-    fields = tl.load(plan_ptr + tl.where(lane < HEADER, (index + 1) * WIDTH + lane, lane - HEADER), lane < 3 * WIDTH)
+    fields = tl.load(plan_ptr + tl.where(lane < TOP, (index + 1) * WIDTH + lane, lane - TOP), lane < 3 * WIDTH)
     count, offset, row = pick(fields, COUNT), pick(fields, OFFSET), pick(fields, ROW)
     return Task(
-        pick(fields, SLOT),
-        pick(fields, LENGTH),
-        tl.where(row - offset + count <= rows, count, 0),
-        offset,
-        row,
-        pick(fields, FIRST_PAGE),
-        pick(fields, PAGED),
-        pick(fields, UNIT),
-        pick(fields, WIDTH + UNIT),
-        pick(fields, HEADER + APPEND),
-        pick(fields, TABLE_ROW),
-        pick(fields, HEADER + MAX_ROWS),
+        slot=pick(fields, SLOT),
+        length=pick(fields, LENGTH),
+        count=tl.where(row - offset + count <= rows, count, 0),
+        offset=offset,
+        row=row,
+        first_page=pick(fields, FIRST_PAGE),
+        paged=pick(fields, PAGED),
+        first_unit=pick(fields, UNIT),
+        end_unit=pick(fields, WIDTH + UNIT),
+        append=pick(fields, TOP + APPEND),
+        table_row=pick(fields, TABLE_ROW),
+        max_rows=pick(fields, TOP + MAX_ROWS),
+    )
+
+
+@triton.jit
+def after_step(task: Task) -> Task:
+    """The same sequence once its ring has the step's tokens, for finding its tokens and pages."""
+    return Task(
+        slot=task.slot,
+        length=task.length + task.count,
+        count=0,
+        offset=0,
+        row=0,
+        first_page=0,
+        paged=0,
+        first_unit=0,
+        end_unit=0,
+        append=0,
+        table_row=task.table_row,
+        max_rows=task.max_rows,
     )
 
 

@@ -28,6 +28,7 @@ from kvquant.kernels.triton.tasks import (
     TASKS,
     WIDTH,
     Task,
+    after_step,
     count_call,
     find_tile,
     load_page_id,
@@ -153,6 +154,5 @@ def write_pages(
         found = tl.min(tl.where(mine, index, tasks))
         while found < tasks:
             task = load_task(plan_ptr, found, ANY_ROWS)
-            after = Task(task.slot, task.length + task.count, 0, 0, 0, 0, 0, 0, 0, 0, task.table_row, task.max_rows)
-            _write_page(call, after, tl.program_id(0), task.length // PAGE, 0, SPEC)
+            _write_page(call, after_step(task), tl.program_id(0), task.length // PAGE, 0, SPEC)
             found = tl.min(tl.where(mine & (index > found), index, tasks))

@@ -27,14 +27,17 @@ DEFAULTS = {
 
 def without(safeguard, llm):
     """Only for an engine in this process."""
-    from kvquant import ops
+    from kvquant.kernels import operations
+    from kvquant.ops.group import LayerGroup
     from kvquant.vllm import blocks, metadata
 
     if safeguard == "deferral":
         return mock.patch.object(blocks._WrittenAfterReads, "defers_hit", return_value=False)
     if safeguard == "floors":
-        plan = ops.plan_on_device
-        return mock.patch.object(ops, "plan_on_device", lambda *args, marks, **kwargs: plan(*args, **kwargs))
+        begin = LayerGroup.begin_on_device
+        return mock.patch.object(
+            LayerGroup, "begin_on_device", lambda self, batch, known: begin(self, batch._replace(marks=None), known)
+        )
     if safeguard == "zeroing":
         return mock.patch.object(blocks.RingManager, "take_new_block_ids", return_value=[])
     if safeguard == "device lengths":
@@ -45,8 +48,12 @@ def without(safeguard, llm):
 
         return mock.patch.object(metadata.MetadataBuilder, "build_for_cudagraph_capture", from_host)
     if safeguard == "lending":
-        attend = ops.attend
-        return mock.patch.object(ops, "attend", lambda *args, lend, **kwargs: attend(*args, **kwargs))
+        attend = operations.attend
+
+        def write_at_once(backend, inputs, storage, schedule, options, request):
+            return attend(backend, inputs, storage, schedule, options, request._replace(writes=True))
+
+        return mock.patch.object(operations, "attend", write_at_once)
     assert safeguard is None
     return nullcontext()
 

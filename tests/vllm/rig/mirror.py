@@ -13,8 +13,8 @@ from vllm.v1.worker import utils
 
 from kvquant.kernels import backends
 from kvquant.kernels.triton import compiled
-from kvquant.vllm import rings
 from kvquant.vllm.attention import Attention
+from kvquant.vllm.blocks import RING_SUFFIX
 from kvquant.vllm.metadata import MetadataBuilder
 
 seen, errors, dense, ends_before = Counter(), [], {}, {}
@@ -56,7 +56,7 @@ def run_unwatched(*args):
 def watched_forward(self, layer, *args, **kwargs):
     global watching
     with ExitStack() as modes:
-        if backends._DEFAULTS["cpu"] == "triton" and layer.layer_name in args[4].builder.crews:
+        if backends._DEFAULTS["cpu"] == "triton" and layer.layer_name in args[4].builder.groups:
             modes.enter_context(Dispatched()), modes.enter_context(Called())
             watching = True
         real_forward(self, layer, *args, **kwargs)
@@ -70,10 +70,10 @@ def build(self, common_prefix_len, common, **kwargs):
 
 def compare(self, q, output, step, tokens_in_block, request):
     rows, end = slice(*step.starts[request : request + 2].tolist()), int(step.ends[request])
-    position, window = torch.arange(end), self.owner.window or self.owner.attention_chunk
+    position, window = torch.arange(end), self.kv_source.window or self.kv_source.attention_chunk
     slots = step.table[request, position // tokens_in_block].long() * tokens_in_block + position % tokens_in_block
-    k, v = dense[self.owner][slots].unbind(1)
-    aligned = end - len(q[rows]) if self.owner.attention_chunk else None
+    k, v = dense[self.kv_source][slots].unbind(1)
+    aligned = end - len(q[rows]) if self.kv_source.attention_chunk else None
     want, _, _ = attention(q[rows], k, v, window=window, aligned=aligned, **self.options)
     error = (output[rows] - want).flatten(1).norm(dim=1) / want.flatten(1).norm(dim=1)
     errors.append(float(error.nan_to_num(9, 9).max()))
@@ -83,9 +83,9 @@ def forward(self, layer, q, k, v, kv_cache, step, output, **kwargs):
     if step is None:
         return real_forward(self, layer, q, k, v, kv_cache, step, output, **kwargs)
     context = get_forward_context()
-    blocks = context.attn_metadata[self.owner.layer.layer_name + rings.SUFFIX].table[:, 0].tolist()
+    blocks = context.attn_metadata[self.kv_source.layer.layer_name + RING_SUFFIX].table[:, 0].tolist()
     requests = [i for i, count in enumerate(step.starts.diff().tolist()) if count and blocks[i]]
-    if self.owner is self:
+    if self.kv_source is self:
         mirror = dense.setdefault(self, k.new_zeros(len(kv_cache) * kv_cache.shape[2], 2, *k.shape[1:]))
         slots = context.slot_mapping[layer.layer_name]
         mirror[slots[slots >= 0]] = torch.stack([k, v], 1)[: len(slots)][slots >= 0]
@@ -99,11 +99,11 @@ def forward(self, layer, q, k, v, kv_cache, step, output, **kwargs):
     options = self.options | {
         "window": self.window,
         "chunk": self.attention_chunk,
-        "lender": self.owner is not self or None,
+        "lender": self.kv_source is not self or None,
     }
     seen.update(name for name, value in options.items() if value is not None)
-    crew = step.builder.crews[layer.layer_name]
-    seen["rings that lie apart under one plan"] += crew.layers[self.owner].rings is not None
+    group = step.builder.groups[layer.layer_name]
+    seen["rings that lie apart under one plan"] += group.layers[self].kv_source.storage.rings is not None
     seen["pages in a block"] = kv_cache.shape[2] // 64
     return output
 

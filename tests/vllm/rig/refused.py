@@ -35,5 +35,7 @@ if __name__ == "__main__":
     layer = AttentionSelectorConfig(64, torch.bfloat16, "auto", None)._asdict() | {"device_capability": None}
     features = [name for name in layer if name.startswith("use_")]
     found["features"] = {name: KVQUANT_INT4.validate_configuration(**layer | {name: True}) for name in features}
+    found["served"] = found["features"].pop("use_per_head_quant_scales")
+    found["unknown"] = KVQUANT_INT4.validate_configuration(**layer, use_news=True, use_other_news=False)
     found["graphs"] = MetadataBuilder.get_cudagraph_support(None, None).name
     print("FOUND", json.dumps(found), flush=True)
