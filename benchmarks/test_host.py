@@ -90,6 +90,15 @@ def test_read(benchmark, filled):
     benchmark(filled.layers[0].read, 0)
 
 
+@pytest.mark.parametrize("seqs", [800, 8000])
+def test_query_stored_in_a_step(benchmark, seqs):
+    cache = PagedQuantCache(2, 1, 32, max_tokens=seqs, max_seqs=seqs, device="cpu")
+    counts, x = {cache.add_sequence(): 1 for _ in range(seqs)}, torch.randn(seqs, 1, 32).bfloat16()
+    cache.begin_step(counts)
+    cache.layers[0](x, x, x)
+    benchmark(cache.layers[1].query_stored, x, list(counts))
+
+
 def test_memory(benchmark, filled):
     benchmark(filled.memory)
 

@@ -2,7 +2,7 @@
 
 import torch
 from harness import DEVICE
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 COMMON = {
     "vocab_size": 97,
@@ -63,6 +63,18 @@ def tiny(kind="llama", **changes):
         for layer in model.model.layers:
             layer.self_attn.q_norm.weight.fill_(layer.self_attn.head_dim**-0.5)
     return model
+
+
+def tiny_with_vision():
+    """Token 95 stands for a part of an image, between 94 and 96."""
+    torch.manual_seed(0)
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
+    vision = {"depth": 1, "embed_dim": 32, "num_heads": 2, "hidden_size": 64, "patch_size": 2}
+    ids = {"vision_start_token_id": 94, "image_token_id": 95, "vision_end_token_id": 96, "video_token_id": 93}
+    config = AutoConfig.for_model(
+        "qwen2_vl", text_config=COMMON | {"rope_parameters": rope}, vision_config=vision, **ids
+    )
+    return AutoModelForImageTextToText.from_config(config).to(DEVICE).eval().requires_grad_(False)
 
 
 def tokens(batch, length):

@@ -13,8 +13,8 @@ from typing import Any
 IRRELEVANT = re.compile(
     r"^_|^(architectures|auto_map|use_cache|return_dict|id2label|label2id|problem_type|task_specific_params)\b"
     r"|^(tie_word_embeddings|max_position_embeddings|chunk_size_feed_forward|pretraining_tp|num_logits_to_keep)$"
-    r"|^(quantization|compression|output|summary|classifier|init)[_.]|^initializer|dtype|version|token_ids?$"
-    r"|dropout|pdrop|loss|layer_types|block_type"
+    r"|^(quantization|compression)_config|^(summary|classifier|init|initializer)_|^output_(attentions|hidden|router)"
+    r"|dtype$|_version$|token_ids?$|dropout|pdrop|layerdrop|jitter|loss|^final_logit|layer_types|block_type"
 )
 ROPE = "rope_parameters", "rope_scaling", "rope_theta", "partial_rotary_factor"
 NEUTRAL = {"rope_type": "default", "partial_rotary_factor": 1}
@@ -45,7 +45,7 @@ def _rope(stated: dict[str, Any]) -> dict[str, Any]:
         name = re.sub(r"\btype$", "rope_type", name)
         if value is not None and value != NEUTRAL.get(name.rpartition(".")[2]):
             found[name] = _short(value)
-    if any(name.endswith("rope_type") for name in found):  # a scaled embedding may depend on it
+    if any(value in ("dynamic", "yarn", "longrope") for value in found.values()):
         found["max_position_embeddings"] = stated.get("max_position_embeddings")
     return found
 

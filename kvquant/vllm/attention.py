@@ -20,7 +20,7 @@ from kvquant.kernels.calls import Inputs
 from kvquant.kernels.chunks import HELD_QUERIES
 from kvquant.ops.scratch import Scratch, fixed_scratch
 from kvquant.vllm import blocks, refusals
-from kvquant.vllm.groups import BlockGroup
+from kvquant.vllm.groups import RING_SUFFIX, BlockGroup
 from kvquant.vllm.metadata import Metadata
 
 _scratches: WeakValueDictionary[Any, Scratch] = WeakValueDictionary()
@@ -79,7 +79,7 @@ class Attention(AttentionImpl):
         if self.kv_source is not self:
             return
         ring = blocks.Ring(self.num_kv_heads, self.head_size, act_dtype)
-        self.ring = self._layers[self.name + blocks.RING_SUFFIX] = ring
+        self.ring = self._layers[self.name + RING_SUFFIX] = ring
         stock = layer.get_kv_cache_config
 
         def get_kv_cache_config(config: Any) -> Any:  # a back end has no other way to choose its blocks' manager

@@ -22,7 +22,6 @@ from kvquant.format.layout import PAGE
 from kvquant.model.rules import read_architecture
 from kvquant.vllm.metadata import MetadataBuilder
 
-RING_SUFFIX = ".kvquant_ring"  # of the name of a layer's Ring
 MARK_BYTES = 64  # after each ring: the planner's mark, and padding
 WASTE = 1.05  # a block may be this much larger than the pages in it
 

@@ -12,11 +12,11 @@ from kvquant.format.layout import PAGE
 from kvquant.kernels import backends
 from kvquant.kernels.calls import Batch, Inputs
 from kvquant.ops.group import GroupLayer, KVSource, LayerGroup
-from kvquant.vllm.blocks import RING_SUFFIX
-from kvquant.vllm.metadata import Metadata
 
 NULL_BLOCK = 0  # the ring of vLLM's padding and dummy requests, which must never be written
-Attention = Any  # ours, which holds its group
+RING_SUFFIX = ".kvquant_ring"  # of the name of a layer's Ring
+Attention = Any  # ours, as `Metadata` is. Their files import vLLM, and this one can be tested without
+Metadata = Any
 
 
 class _Table:

@@ -18,24 +18,31 @@ from harness import (
     qkv,
     same,
     step,
+    store,
 )
 
 from kvquant import StepError
+from kvquant.cache import prefixes
 
 pytestmark = pytest.mark.skipif(DEVICE == "cuda", reason="it is about the host")
 
 A, B = 1, 2  # sequence 0 has been freed
+IDS = range(400)
 LONG = {A: 70, B: 1}  # overwrites A's ring, and moves its window
 
 
 @remembered
 def scene(budgeted):
-    """B is a fork of A. The free slot and pages hold the huge tokens of a freed sequence."""
+    """B is a fork of A. The free slot and pages hold huge tokens, and a published prefix is kept."""
     torch.manual_seed(0)
     size = {"max_tokens": None, "max_bytes": 230_000, "num_q_heads": 1} if budgeted else {"max_tokens": 900}
     cache = make_cache("cpu", layers=2, heads=1, dim=32, window=[None, 200], max_seqs=3, **size)
     inputs = qkv(cache, 400, group=1)
-    cache.free(add(cache, *(1000 * x for x in inputs[1:])))
+    first = add(cache, *(1000 * x for x in inputs[1:]))
+    cache.truncate(first, 0)
+    store(cache, first, inputs[1][:130], inputs[2][:130])
+    cache.publish(first, IDS, "kept")
+    cache.free(first)
     add(cache, inputs[1][:255], inputs[2][:255])
     cache.fork(A)
     return cache, inputs, cache.offload(cache.fork(A))
@@ -67,6 +74,9 @@ def nothing(*_):
 CALLS = {  # what comes before, and the call
     "add_sequence": (nothing, lambda cache, *_: cache.add_sequence()),
     "add_sequence in a step": (half_a_step, lambda cache, *_: cache.add_sequence()),
+    "add_sequence on a prefix": (nothing, lambda cache, *_: cache.add_sequence(IDS, "kept")),
+    "publish": (nothing, lambda cache, *_: cache.publish(A, IDS, "new")),
+    "free a published one": (lambda cache, *_: cache.publish(A, IDS, "new"), lambda cache, *_: cache.free(A)),
     "free": (nothing, lambda cache, *_: cache.free(A)),
     "free in a step": (half_a_step, lambda cache, *_: cache.free(B)),
     "begin_step": (nothing, begin(LONG)),
@@ -88,7 +98,8 @@ CALLS = {  # what comes before, and the call
 
 def outcome(cache):
     cache.abort_step()
-    return [cache.max_seqs, cache.sequences, *(contents(cache, seq) for seq in cache.sequences)]
+    found = [prefixes.find(cache._allocator, prefixes.parse_tokens(IDS), prefixes.parse_salt("new")).length]
+    return [cache.max_seqs, cache.sequences, found, *(contents(cache, seq) for seq in cache.sequences)]
 
 
 def assert_goes_on(cache, inputs):

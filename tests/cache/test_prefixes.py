@@ -86,6 +86,74 @@ def test_salts_never_share():
     assert [hit(cache, A, salt) for salt in salts] == [64] * 6
 
 
+class Secret(str):
+    def __repr__(self):
+        return "<hidden>"
+
+    __str__ = __repr__
+
+
+def test_a_salt_is_its_value():
+    cache = small(max_tokens=2048)
+    assert [serve(cache, A[:100], salt) for salt in (Secret("a"), Secret("b"), 7, "\ud800", 1 << 20_000)] == [0] * 5
+    assert [hit(cache, A, salt) for salt in ("a", np.str_("b"), np.int64(7), np.bytes_(b"a"))] == [64, 64, 64, 0]
+
+
+@pytest.mark.parametrize("way", [None, "fork", "offload", "save", "truncate"])
+def test_a_sequence_keeps_its_salt(way, tmp_path):
+    cache = small()
+    seq = cache.add_sequence(A[:200], salt="a tenant")
+    extend(cache, seq, A[:200])
+    if way == "save":
+        cache.save(seq, tmp_path / "x")
+        assert b"a tenant" not in (tmp_path / "x").read_bytes()
+        seq = cache.load(tmp_path / "x")
+    elif way == "truncate":
+        cache.truncate(seq, 0)
+        extend(cache, seq, A[:200])
+    elif way is not None:
+        seq = cache.fork(seq) if way == "fork" else cache.restore(cache.offload(seq))
+    with pytest.raises(ValueError, match="salt must be the one that the sequence has"):
+        cache.publish(seq, A, "another")
+    cache.publish(seq, A)
+    assert [hit(cache, A, salt) for salt in (None, "another", "a tenant")] == [0, 0, 192]
+
+
+def test_a_sequence_without_a_salt_adopts_the_first_unless_it_shares_pages():
+    cache = small(max_tokens=2048)
+    first = cache.add_sequence(A)
+    extend(cache, first, A[:100])
+    cache.publish(first, A, "a")
+    extend(cache, first, A[:200])
+    cache.publish(first, A)
+    assert (hit(cache, A), hit(cache, A, "a")) == (0, 192)
+    serve(cache, B[:100])
+    for seq in first, cache.add_sequence(B):
+        with pytest.raises(ValueError, match="salt must be"):
+            cache.publish(seq, B, "b")
+
+
+def test_tokens_that_contradict_a_found_prefix_are_refused():
+    cache = small()
+    serve(cache, A[:200])
+    seq, other = cache.restore(cache.offload(cache.add_sequence(A))), A[:70] + B
+    with pytest.raises(ValueError, match="got others among positions 64 to 127"):
+        cache.publish(seq, other)
+    assert hit(cache, other) == 64
+    cache.truncate(seq, 70)
+    extend(cache, seq, other[:200])
+    cache.publish(seq, other)
+    assert hit(cache, other) == 192
+
+
+def test_a_windowed_hit_can_be_rolled_back():
+    cache = small(window=128, max_rollback=100, max_tokens=2048)
+    serve(cache, A[:577])
+    seq = cache.add_sequence(A)
+    cache.truncate(seq, 576 - 99)
+    assert_holds(cache, seq, A)
+
+
 def test_kept_pages_are_free_and_go_oldest_first_from_the_end():
     cache = small(max_tokens=512, max_seqs=1)
     serve(cache, A[:256]), serve(cache, B[:256])

@@ -4,6 +4,8 @@ import pytest
 import torch
 from harness import FORMAT_ERROR, add, contents, error, make_cache, qkv, same, store
 
+from kvquant.cache.sequences import MOST_REOPENED
+
 
 def moved(cache, seq, way, path):
     if way == "offload":
@@ -59,3 +61,35 @@ def test_cuts_go_with_the_pages_that_a_window_drops():
         store(cache, seq, *qkv(cache, 250)[1:])
         cache.truncate(seq, cache.length(seq) - 150)
     assert 0 < len(cache.offload(seq).reopened) <= 2
+
+
+def test_a_sequence_keeps_few_reopened_pages_and_they_are_counted():
+    cache = make_cache(None, heads=1, dim=32, max_tokens=4096)
+    seq = cache.add_sequence()
+    for _ in range(50):
+        store(cache, seq, *qkv(cache, 200)[1:])
+        cache.truncate(seq, cache.length(seq) - 130)
+        cache.publish(seq, range(4096))
+    kept = cache.export(seq).reopened
+    assert len(kept) == MOST_REOPENED
+    assert sum(page.tokens[0].nbytes for page in kept) < cache.memory().host_bytes < 24 * 64 * 2 * 32 * 2
+    assert "on the host" in str(cache.memory())
+    before = cache.memory().host_bytes
+    cache.fork(seq)
+    assert cache.memory().host_bytes == before
+
+
+def test_rolling_back_through_published_prefixes_does_not_drift():
+    cache = make_cache(None, "int4", heads=1, dim=32)
+    ids, rounds = list(range(254)), []
+    seq = add(cache, *qkv(cache, 254)[1:])
+    for turn in range(1, 30):
+        cache.publish(seq, ids)
+        cache.free(seq)
+        seq = cache.add_sequence(ids)
+        assert cache.length(seq) == 192
+        cache.truncate(seq, 54)
+        rounds.append(contents(cache, seq))
+        ids[54:] = [turn] * 200
+        store(cache, seq, *qkv(cache, 200)[1:])
+    assert all(same(later, rounds[0]) for later in rounds)

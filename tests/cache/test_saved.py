@@ -13,7 +13,7 @@ from model_configs import config
 from safetensors.torch import load_file, save_file
 
 from kvquant import OutOfPagesError, PagedQuantCache
-from kvquant.cache import saved
+from kvquant.cache import files, saved
 
 SHAPE = {"layers": 2, "heads": 1, "dim": 32, "window": [None, 90]}
 
@@ -129,7 +129,7 @@ def test_a_file_for_another_cache_is_refused(path, change, message):
 
 def test_foreign_and_future_files_are_refused(cache, path):
     tensors = {name: x.clone() for name, x in load_file(path).items()}
-    for metadata, message in (None, "saved by kvquant"), ({saved.SEQUENCE.key: "4"}, "version up to 3, got '4'"):
+    for metadata, message in (None, "saved by kvquant"), ({saved.SEQUENCE.key: "5"}, "version up to 4, got '5'"):
         save_file(tensors, path, metadata)
         with pytest.raises(ValueError, match=message):
             cache.load(path)
@@ -176,10 +176,18 @@ def test_a_damaged_file_is_refused_or_harmless(cache, path):
 
 
 @pytest.mark.parametrize(
-    ("version", "distances"), [(1, [18.482, 15.359, 3.52, 0.505]), (2, [18.78, 15.362, 3.52, 0.505])]
+    ("version", "distances"),
+    [
+        (1, [18.482, 15.359, 3.52, 0.505]),
+        (2, [18.78, 15.362, 3.52, 0.505]),
+        (3, [19.704, 12.494, 3.758, 0.439]),
+        (4, [19.704, 12.494, 3.758, 0.439]),
+    ],
 )
-def test_a_file_of_an_older_version_opens_whole(cache, version, distances, tmp_path):
-    """Each release wrote its file from `known_tokens`, and read it back at these distances. Version 2's has a cut."""
+def test_a_file_of_each_version_opens_whole(cache, version, distances, tmp_path):
+    """Each release wrote its file from `known_tokens`, and read it back at these distances. From version 2 on,
+    a page was reopened.
+    """
     path = Path(__file__).with_name(f"version-{version}.safetensors")
     seq = cache.load(path)
     pairs = [pair for layer in cache.layers for pair in zip(layer.read(seq), known_tokens(cache), strict=True)]
@@ -189,28 +197,79 @@ def test_a_file_of_an_older_version_opens_whole(cache, version, distances, tmp_p
     old, new = load_file(path), load_file(tmp_path / "again")
     assert old.keys() == new.keys()
     for name in old.keys() - {"checksum"}:
-        sampled = 16 if name.startswith("recent") else 0  # the queries that it lacks are zero
+        sampled = 16 if name.startswith("recent") and version < 3 else 0  # the queries that it lacks are zero
         assert same(torch.nn.functional.pad(old[name], (0, 0, 0, sampled)) if sampled else old[name], new[name])
     cache.truncate(seq, 200)
     checked_step(cache, {seq: 70}, *qkv(cache, 70))
 
 
-def test_another_models_sequence_is_refused(tmp_path):
-    def cache_of(kind, **more):
-        return PagedQuantCache.from_config(config(kind, 1, 2, 1, 64, vocab_size=99, **more), max_tokens=256, max_seqs=4)
-
-    llama = cache_of("llama")
-    llama.save(add(llama, *qkv(llama, 70)[1:]), tmp_path / "x")
-    with pytest.raises(ValueError, match=r"a model with model_type 'qwen2'.* got one with model_type 'llama'"):
-        cache_of("qwen2").load(tmp_path / "x")
-    with pytest.raises(ValueError, match=r"rope_theta 500000.* got one with .*rope_theta 10000"):
-        cache_of("llama", rope_theta=500_000.0).restore(llama.offload(0))
-    unnamed = PagedQuantCache(1, 1, 32, max_tokens=256)
-    assert cache_of("llama").load(tmp_path / "x") == unnamed.load(tmp_path / "x") == 0
-    assert cache_of("qwen2").restore(unnamed.offload(0)) == 0
+def test_a_file_of_version_4_keeps_its_salt_and_its_pages_names(cache):
+    seq = cache.load(Path(__file__).with_name("version-4.safetensors"))
+    with pytest.raises(ValueError, match="salt must be"):
+        cache.publish(seq, range(230), "another")
+    with pytest.raises(ValueError, match="token_ids must start"):
+        cache.publish(seq, range(1, 231))
+    cache.publish(seq, range(230))
+    assert cache.length(cache.add_sequence(range(230), "tenant")) == 192
 
 
-def test_cuts_that_do_not_fit_their_sequence_are_refused(cache, path):
+def cache_of(kind, **more):
+    fields = config(kind, 1, 2, 1, 64, vocab_size=99, head_dim=32, **more)
+    return PagedQuantCache.from_config(fields, max_tokens=256, max_seqs=4)
+
+
+def rope(**full):
+    return {"sliding_attention": {"rope_theta": 1e4}, "full_attention": {"rope_theta": 1e6} | full}
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+
+
+@pytest.mark.parametrize(
+    ("kind", "before", "after", "field"),
+    [
+        ("llama", {}, {"model_type": "qwen2"}, "model_type 'qwen2', got 'llama'"),
+        ("llama", {}, {"rope_theta": 5e5}, "rope_theta 500000.0, got 10000.0"),
+        ("llama", {}, {"rope_scaling": YARN}, "rope .*yarn"),
+        ("llama", {"rope_scaling": YARN}, {}, "rope .*got .*yarn"),
+        ("llama", {"rope_scaling": YARN}, {"rope_scaling": YARN | {"beta_fast": 8.0}}, "rope .*beta_fast"),
+        ("llama", {}, {"partial_rotary_factor": 0.5}, "rope .*partial_rotary_factor"),
+        ("llama", {}, {"rms_norm_eps": 0.1}, "rms_norm_eps"),
+        ("llama", {}, {"hidden_act": "gelu"}, "hidden_act"),
+        ("gemma3_text", {"rope_parameters": rope()}, {"rope_parameters": rope(rope_theta=1e5)}, "rope"),
+        ("gemma3_text", {}, {"query_pre_attn_scalar": 7}, "query_pre_attn_scalar"),
+    ],
+)
+def test_another_models_sequence_is_refused(kind, before, after, field, tmp_path):
+    first, other = cache_of(kind, **before), cache_of(after.pop("model_type", kind), **after)
+    first.save(add(first, *qkv(first, 70)[1:]), tmp_path / "x")
+    for bring in lambda: other.load(tmp_path / "x"), lambda: other.restore(first.export(0)):
+        with pytest.raises(ValueError, match=f"must come from a model with {field}"):
+            bring()
+    assert cache_of(kind, **before).load(tmp_path / "x") == 0
+
+
+def test_what_leaves_the_keys_alone_and_what_is_not_known_is_not_compared():
+    llama, unnamed = cache_of("llama"), PagedQuantCache(1, 1, 32, max_tokens=256)
+    sequence = llama.export(add(llama, *qkv(llama, 70)[1:]))
+    harmless = {"use_cache": False, "eos_token_id": 7, "attention_dropout": 0.1, "max_position_embeddings": 99}
+    assert cache_of("llama", rope_theta=10_000, dtype="float32", **harmless).restore(sequence) == 0
+    assert cache_of("qwen2").restore(unnamed.offload(unnamed.restore(sequence))) == 0
+    of_version_3 = sequence.layout | {"model": {"model_type": "llama", "hidden_size": 64, "rope_theta": 10000.0}}
+    assert cache_of("llama", rope_scaling=YARN).restore(replace(sequence, layout=of_version_3)) == 0
+
+
+def test_a_huge_header_is_refused_unread(cache, path, monkeypatch):
+    entry = '{"dtype":"U8","shape":[0],"data_offsets":[0,0]}'
+    header = ("{" + ",".join(f'"{i}":{entry}' for i in range(30_000)) + "}").encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header)
+    monkeypatch.setattr(files, "safe_open", None)
+    for kind in saved.SEQUENCE, saved.SEQUENCE._replace(most_header_bytes=1 << 30):
+        with pytest.raises(ValueError, match=f"header of at most 1,048,576 bytes, got {len(header):,}"):
+            files.read(path, kind)
+
+
+def test_reopened_pages_that_do_not_fit_their_sequence_are_refused(cache, path):
     cache.truncate(seq := add(cache, *qkv(cache, 180)[1:]), 60)
     good = cache.offload(seq)
     (cut,) = good.reopened

@@ -39,6 +39,11 @@ counts = st.lists(st.sampled_from([1, 1, 2, 5, 31, 33, 64, 100, 200]), min_size=
 with_sequences = precondition(lambda self: self.dense)
 
 
+def ids_of(dense):
+    """Each token is named after the bits of its key."""
+    return dense[0, :, 0, :4].contiguous().view(torch.int64).flatten().tolist()
+
+
 class Machine(RuleBasedStateMachine):
     backend = "reference"
 
@@ -47,6 +52,7 @@ class Machine(RuleBasedStateMachine):
         torch.manual_seed(seed)
         self.cache = make_cache(self.backend, fmt, layers=2, heads=1, dim=32, max_tokens=640, window=[window, None])
         self.limit, self.dense, self.parked = 2 * FORMAT_ERROR[fmt], {}, []  # a reopened page is quantized twice
+        self.published = []
         self.folder = tempfile.TemporaryDirectory()
         self.add()
 
@@ -122,6 +128,21 @@ class Machine(RuleBasedStateMachine):
             with self.may_refuse():
                 store(self.cache, seq, *qkv(self.cache, 140)[1:])
                 self.cache.truncate(seq, length)
+
+    @with_sequences
+    @rule(number=picks)
+    def publish(self, number):
+        seq = self.pick(number)
+        self.cache.publish(seq, ids_of(self.dense[seq]))
+        self.published.append(self.dense[seq])
+
+    @precondition(lambda self: self.published)
+    @rule(number=picks)
+    def start_on_a_prefix(self, number):
+        dense = self.published[number % len(self.published)]
+        with self.may_refuse():
+            seq = self.cache.add_sequence([*ids_of(dense), 0])
+            self.dense[seq] = dense[:, : self.cache.length(seq)]
 
     @with_sequences
     @rule(number=picks)

@@ -6,8 +6,8 @@ import warnings
 import pytest
 import torch
 from harness import DEVICE, error
-from tiny_models import ARCHITECTURES, tiny, tokens
-from transformers import DynamicCache
+from tiny_models import ARCHITECTURES, COMMON, tiny, tokens
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, MllamaForCausalLM
 
 from kvquant import PagedQuantCache
 from kvquant.hf import make_cache, making
@@ -147,7 +147,7 @@ def test_reorder_then_crop_equals_a_cache_built_from_scratch(backend):
     moved.reorder_cache(order)
     model(ids[:, 254:257], past_key_values=moved), model(ids[:, 254:255], past_key_values=fresh)
     moved.crop(torch.tensor(-2)), moved.crop(0)
-    assert error(*(in_chunks(model, cache, ids[:, :100], [99, 1]) for cache in (moved, fresh))) < 1e-3
+    assert error(*(in_chunks(model, cache, ids[:, :100], [99, 1]) for cache in (moved, fresh))) < 1e-5
 
 
 def test_a_prompt_can_be_copied_repeated_and_selected():
@@ -230,6 +230,28 @@ def test_masks_of_the_callers_own():
         assert_close(*results)
 
 
+@pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        ("minimax", {"num_local_experts": 2, "num_experts_per_tok": 1}, "a cache of its own kind"),
+        ("recurrent_gemma", {"num_hidden_layers": 3, "lru_width": 64}, "state outside the cache"),
+        ("mllama_text_model", {"cross_attention_layers": [1]}, "cross-attention"),
+    ],
+)
+def test_a_model_that_cannot_be_served_is_refused_at_once(kind, changes, message):
+    config = AutoConfig.for_model(kind, **COMMON | changes)
+    model = MllamaForCausalLM(config) if kind == "mllama_text_model" else AutoModelForCausalLM.from_config(config)
+    with pytest.raises(NotImplementedError, match=message):
+        make_cache(model)
+
+
+def test_a_layer_says_why_it_has_no_dense_keys():
+    layer = make_cache(tiny()).layers[0]
+    for use in lambda: layer.keys[:, :, :1], lambda: setattr(layer, "values", torch.zeros(1)):
+        with pytest.raises(AttributeError, match="keeps quantized pages"):
+            use()
+
+
 def test_refusals():
     with pytest.raises(ValueError, match="format must be"):
         make_cache(tiny(), "int3")
@@ -248,21 +270,6 @@ def test_refusals():
     assert cache.get_seq_length() == 5
     with pytest.raises(RuntimeError, match="no gradient"):
         model.requires_grad_(True)(tokens(1, 5), past_key_values=make_cache(model)).logits.sum().backward()
-
-
-@pytest.mark.parametrize("failure", [torch.OutOfMemoryError, KeyboardInterrupt])
-def test_a_pass_that_fails_between_layers_is_undone(failure):
-    model, ids = tiny(), tokens(1, 400)
-    cache, before = make_cache(model), model(ids).logits
-    model(ids[:, :200], past_key_values=cache)
-
-    def fail(*args):
-        raise failure
-
-    with model.model.layers[1].register_forward_pre_hook(fail), pytest.raises(failure):
-        model(ids[:, 200:], past_key_values=cache)
-    assert model.config._attn_implementation == "eager"
-    assert_close(model(ids[:, 200:], past_key_values=cache).logits, before[:, 200:])
 
 
 def test_the_model_still_copies_and_compiles_whole():

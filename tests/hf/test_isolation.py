@@ -9,9 +9,9 @@ from functools import partial
 import pytest
 import torch
 from faults import failed_runs, interrupt_at_line
-from harness import DEVICE, error
+from harness import DEVICE, error, run_python
 from tiny_models import tiny, tokens
-from transformers import DynamicCache
+from transformers import AttentionInterface, DynamicCache, PreTrainedConfig
 
 from kvquant.hf import make_cache, wrappers
 
@@ -55,9 +55,10 @@ def test_threads_with_caches_of_their_own_share_a_model():
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="it is about the host")
 @pytest.mark.parametrize("call", ["forward", "crop", "reorder_cache", "reset"])
-def test_ctrl_c_at_any_line_leaves_the_cache_whole_or_refusing_and_the_model_as_it_was(call):
+@pytest.mark.parametrize("bound", [None, 64])
+def test_ctrl_c_at_any_line_leaves_the_cache_whole_or_refusing_and_the_model_as_it_was(call, bound):
     model, ids = tiny("gemma2", num_hidden_layers=2), tokens(2, 42)
-    original = make_cache(model)
+    original = make_cache(model, max_cache_len=bound)
     model(ids[:, :40], past_key_values=original)
     change = {
         "forward": lambda cache: model(ids[:, 40:41], past_key_values=cache),
@@ -68,7 +69,8 @@ def test_ctrl_c_at_any_line_leaves_the_cache_whole_or_refusing_and_the_model_as_
     before, after = copy.deepcopy(original), copy.deepcopy(original)
     change(after)
     allowed, whole = [model(ids[:, 41:], past_key_values=x).logits for x in (before, after)], 0
-    for cache in failed_runs(partial(interrupt_at_line, within="hf"), partial(copy.deepcopy, original), change):
+    within = "" if bound and call == "forward" else "hf"  # other calls to the pools are tested with the cache
+    for cache in failed_runs(partial(interrupt_at_line, within=within), partial(copy.deepcopy, original), change):
         assert model.config._attn_implementation == "eager"
         try:
             got = model(ids[:, 41:], past_key_values=cache).logits
@@ -78,37 +80,6 @@ def test_ctrl_c_at_any_line_leaves_the_cache_whole_or_refusing_and_the_model_as_
             assert any(torch.equal(got, logits) for logits in allowed)
             whole += 1
     assert whole > 150 or call != "forward"
-
-
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
-@pytest.mark.parametrize("place", ["model.layers.1", "model.layers.1.mlp", "lm_head"])
-def test_a_pass_that_fails_anywhere_can_be_repeated(kind, place):
-    model, ids = tiny(kind), tokens(1, 400)
-    cache, twin = make_cache(model), make_cache(model)
-    for each in cache, twin:
-        model(ids[:, :200], past_key_values=each)
-
-    def fail(*_):
-        raise torch.OutOfMemoryError
-
-    with model.get_submodule(place).register_forward_pre_hook(fail), pytest.raises(torch.OutOfMemoryError):
-        model(ids[:, 200:], past_key_values=cache)
-    assert cache.get_seq_length() == 200
-    assert torch.equal(*(model(ids[:, 200:], past_key_values=each).logits for each in (cache, twin)))
-    assert cache.memory() == twin.memory()
-
-
-def test_after_a_failure_a_hybrid_model_refuses_until_it_is_reset():
-    model, ids = tiny("qwen3_5_text"), tokens(1, 20)
-    cache = make_cache(model)
-    want = model(ids, past_key_values=cache).logits
-    with model.lm_head.register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
-        model(ids, past_key_values=cache)
-    for call in partial(model, ids, past_key_values=cache), partial(cache.reorder_cache, torch.tensor([0])):
-        with pytest.raises(RuntimeError, match=r"call reset\(\)"):
-            call()
-    cache.reset()
-    assert error(model(ids, past_key_values=cache).logits, want) < 1e-5
 
 
 def test_a_shallow_replica_runs_its_own_modules():
@@ -192,3 +163,40 @@ def test_another_model_that_runs_inside_our_pass_keeps_its_own_attention():
     with model.lm_head.register_forward_pre_hook(lambda *_: seen.append(other.config._attn_implementation)):
         model(tokens(1, 9), past_key_values=make_cache(model))
     assert seen == ["eager"]
+
+
+def test_another_models_cache_is_refused():
+    model, ids = tiny("qwen3_5_text"), tokens(1, 9)
+    cache = make_cache(model)
+    model(ids, past_key_values=cache)
+    for other in tiny("qwen3_5_text"), copy.deepcopy(model):
+        make_cache(other)
+        for call in other, other.model, other.generate:
+            with pytest.raises(RuntimeError, match="the model that make_cache was given"):
+                call(ids, past_key_values=cache)
+    make_cache(model.model)
+    model.model(ids, past_key_values=cache)
+    assert cache.get_seq_length() == 18
+
+
+def test_importing_only_registers_our_attention():
+    script = """
+from transformers import AttentionInterface, LlamaConfig, PreTrainedConfig, PreTrainedModel
+classes = PreTrainedConfig, LlamaConfig, PreTrainedModel
+before = [dict(vars(x)) for x in classes]
+import kvquant.hf
+print(before == [dict(vars(x)) for x in classes], "kvquant" in AttentionInterface())
+"""
+    assert run_python("-c", script).split() == ["True", "True"]
+    make_cache(tiny())
+    assert not hasattr(PreTrainedConfig.__getattribute__, "notices_kvquant")
+
+
+def test_a_wrapper_may_pass_dropout_by_position(monkeypatch):
+    model, ids, ours = tiny(), tokens(1, 9), AttentionInterface()["kvquant"]
+
+    def wrapper(module, query, key, value, attention_mask, dropout, **kwargs):
+        return ours(module, query, key, value, attention_mask, dropout, **kwargs)
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, "kvquant", wrapper)
+    assert error(model(ids, past_key_values=make_cache(model)).logits, model(ids).logits) < 1e-5

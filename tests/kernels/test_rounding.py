@@ -11,6 +11,7 @@ from harness import (
     make_cache,
     page_bytes,
     peaked,
+    qkv,
     same,
     step,
     store,
@@ -73,6 +74,28 @@ def test_back_ends_write_equal_scales_and_values_at_equal_cost(backend, fmt, dim
     assert same(page_bytes(twin, theirs)[..., after_keys], page_bytes(cache, ours)[..., after_keys])
     assert seen_error(cache, ours, q, k) == pytest.approx(seen_error(twin, theirs, q, k), rel=0.02)
     assert seen_error(cache, ours, q, k) < 0.8 * seen_error(cache, nearest, q, k)
+
+
+@pytest.mark.parametrize("counts", [[256], [60, 3, 1, 63, 2, 127]])
+def test_each_of_many_heads_has_its_turn(backend, counts):
+    cache = make_cache(backend, "int4", heads=1, num_q_heads=32)
+    q, k, v = qkv(cache, 256, group=32)
+    q += 20 * torch.randn(32, 64).to(q)
+    seqs = feed(cache, cache.add_sequence(), (q, k, v), counts), add(cache, k, v)
+    misses = (
+        codec.decode(page_bytes(cache, x), cache.layers[0].storage.record)[0].flatten(0, 2) - k[:, 0] for x in seqs
+    )
+    rounded, nearest = ((miss @ q[0].float().T).norm(dim=0) for miss in misses)
+    assert (rounded < nearest).all()
+
+
+def test_queries_that_were_not_sampled_lose_little(backend):
+    """The ridge sees to that. A tenth of it would cost them twice as much."""
+    cache = make_cache(backend, "int4", heads=1)
+    q, k, v = qkv(cache, 256)
+    pages = (page_bytes(cache, add(cache, k, v, queries)) for queries in (q, None))
+    rounded, nearest = (error(codec.decode(x, cache.layers[0].storage.record)[0].flatten(0, 2), k[:, 0]) for x in pages)
+    assert nearest < rounded < 1.12 * nearest
 
 
 def test_bytes_do_not_depend_on_how_tokens_and_queries_arrive(backend, fmt):

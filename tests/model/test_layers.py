@@ -5,7 +5,7 @@ from model_configs import DEEPSEEK, GEMMA_4, config
 from transformers import AutoConfig
 
 from kvquant import estimate
-from kvquant.model.rules import layer_links, read_architecture
+from kvquant.model.rules import Link, layer_links, read_architecture
 
 S, F = "sliding_attention", "full_attention"
 SHARING = GEMMA_4 | {"global_head_dim": 128, "layer_types": [S, F, S, S, S, F], "num_kv_shared_layers": 3}
@@ -65,7 +65,8 @@ def test_an_obstacle_is_named():
 
 
 def test_layer_links():
-    assert [lender for _, lender in layer_links(AutoConfig.for_model(**SHARING)).values()] == [None] * 3 + [2, 2, 1]
-    assert layer_links(AutoConfig.for_model(**CHUNKS)) == {i: (i < 3, None) for i in range(4)}
-    for kind in "mamba", "t5", "deepseek_v4":
-        assert set(layer_links(AutoConfig.for_model(kind)).values()) == {(False, None)}
+    assert [x.kv_source for x in layer_links(AutoConfig.for_model(**SHARING)).values()] == [None] * 3 + [2, 2, 1]
+    assert layer_links(AutoConfig.for_model(**CHUNKS)) == {i: Link(aligned=i < 3) for i in range(4)}
+    for kind in "t5", "deepseek_v4":
+        assert set(layer_links(AutoConfig.for_model(kind)).values()) == {Link()}
+    assert not any(x.attends for x in layer_links(AutoConfig.for_model("mamba")).values())

@@ -144,3 +144,57 @@ def test_compiled_code_refuses_pages_that_are_not_aligned():
     ops.plan_step(plan, [0], [0], [1])
     with pytest.raises(ValueError, match="multiple of 16 bytes"):
         torch.compile(lambda: ops.attend(*inputs, shifted, plan), backend="eager")()
+
+
+@pytest.mark.parametrize("count", [1, 130])
+@pytest.mark.parametrize("which", range(3))
+def test_out_may_be_an_input(backend, which, count):
+    results, inputs = [], torch.randn(3, 63 + count, 1, 32, device=DEVICE).bfloat16()
+    for aliased in False, True:
+        layer = ops.allocate(ints([[0, 1, 2, 3]]), 4, 1, 32, "int4")
+        layer.pages.zero_()
+        plan = ops.make_plan(layer, backend=backend)
+        for start, end in (0, 63), (63, 63 + count):
+            own = inputs[:, start:end].clone()
+            ops.plan_step(plan, [0], [start], [end - start])
+            out = ops.attend(*own, layer, plan, out=own[which] if aliased else None, backend=backend)
+        assert (out.data_ptr() == own[which].data_ptr()) == aliased
+        results.append([out, layer.pages, layer.recent])
+    assert same(*results)
+    with pytest.raises(ValueError, match="scratch must have memory of its own"):
+        ops.attend(*own, layer, plan, scratch=own.view(-1).view(torch.float32), backend=backend)
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_wild_lengths_give_nan_rows_and_spare_the_others(backend, count):
+    seqs = 100 if backend != "triton" or DEVICE == "cuda" else 3
+    layer = ops.allocate(torch.arange(2 * seqs, dtype=torch.int32, device=DEVICE).view(seqs, 2), 2 * seqs, 1, 32)
+    plan, x = ops.make_plan(layer, backend=backend), torch.randn(seqs * count, 1, 32, device=DEVICE).bfloat16()
+    ends = ints([2**31 - 1 - 50 * i for i in range(seqs - 1)] + [count])
+    ops.plan_on_device(plan, ints(range(seqs + 1)) * count, ends, ints(range(seqs)), max_count=count, backend=backend)
+    out = ops.attend(x, x, x, layer, plan, backend=backend)
+    assert out[:-count].isnan().all()
+    assert out[-count:].isfinite().all()
+    assert torch.equal(out[-count], x[-count])
+
+
+@pytest.mark.parametrize("known", [False, True])
+def test_drafts_that_are_planned_on_the_device_fill_every_row_and_their_pages(backend, known):
+    """Each sequence is several tasks, and the host may not know that a page fills."""
+    layers = [ops.allocate(ints([[0], [1]]), 2, 1, 32) for _ in range(2)]
+    inputs, outs = torch.randn(3, 136, 1, 32, device=DEVICE).bfloat16(), []
+    for layer, on_device in zip(layers, (False, True), strict=True):
+        plan = ops.make_plan(layer, backend=backend)
+        ops.plan_step(plan, [0, 1], [0, 0], [55, 55])
+        ops.store(*inputs[1:, :110], layer, plan, backend=backend)
+        ops.plan_step(plan, [0, 1], [55, 55], [13, 13])
+        if on_device:
+            guess = {"known": ([40, 40], [13, 13]) if known else None, "backend": backend}
+            ops.plan_on_device(plan, ints([0, 13, 26]), ints([68, 68]), ints([0, 1]), max_count=13, **guess)
+        out = torch.full_like(inputs[0, 110:], torch.nan)
+        outs.append(ops.attend(*inputs[:, 110:], layer, plan, defer_pages=True, out=out, backend=backend))
+        assert plan.fills_pages
+        assert plan.tasks == 8
+        ops.write_pages([layer], plan, backend=backend)
+    assert same(*outs)
+    assert same(*(layer.pages for layer in layers))

@@ -40,13 +40,14 @@ def test_parameters_are_counted_without_loading_them():
         ({"quant_algo": "NVFP4", "exclude_modules": ["model.layers.1*"]}, {4.5: (ATTENTION + MLP) / 2}),
         ({"config_groups": {"a": NVFP4}, "ignore": ["language_model.model.layers.*.self_attn*"]}, {4.5: MLP}),
         ({"config_groups": {"a": INT4}, "ignore": [r"re:.*mlp\.(gate|up|down)_proj.*"]}, {4.5: ATTENTION}),
+        ({"config_groups": {"a": {"weights": INT4["weights"] | {"symmetric": False}}}}, {4 + 20 / 32: ATTENTION + MLP}),
         ({"config_groups": {"a": NVFP4 | {"targets": ["lm_head"]}}}, {4.5: HEAD}),
         (
             {"quant_method": "fp8", "quantized_layers": {"layers.0.ffn": {"quant_algo": "NVFP4"}}},
             {4.5: MLP / 2, 8: ATTENTION + MLP / 2},
         ),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_quantization_config(scheme, packed):
     weights = weights_of(SMALL | {"quantization_config": scheme})

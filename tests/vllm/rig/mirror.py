@@ -14,7 +14,7 @@ from vllm.v1.worker import utils
 from kvquant.kernels import backends
 from kvquant.kernels.triton import compiled
 from kvquant.vllm.attention import Attention
-from kvquant.vllm.blocks import RING_SUFFIX
+from kvquant.vllm.groups import RING_SUFFIX
 from kvquant.vllm.metadata import MetadataBuilder
 
 seen, errors, dense, ends_before = Counter(), [], {}, {}
