@@ -140,7 +140,7 @@ class Attention(AttentionImpl):
         refusals.check_hooked(self._config, list(self._layers))
         called = vars(get_forward_context()).setdefault("kvquant_called", set())
         if self in called and not self.layer.is_draft_layer:
-            raise ValueError(f"kvquant cannot serve a model that calls {self.name} twice in a pass: {refusals.OTHER}")
+            raise ValueError(f"kvquant cannot serve {refusals.TWICE}")
         called.add(self)
         self._profiled = True
         self.scratch(query.device)

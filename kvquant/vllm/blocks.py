@@ -32,6 +32,8 @@ def pages_per_block(config: Any, format: str) -> int:
     One is too few only for a model with few layers that keep all tokens. The number follows from the model's config
     alone, so that all pipeline stages agree. A config that is not understood gets vLLM's least.
     """
+    if config.cache_config.kv_cache_dtype_skip_layers:  # a block would be a common multiple of both formats' pages
+        return 1
     try:
         layers = read_architecture(config.model_config.hf_config).owners
         full = [x.kv_heads * ops.record_bytes(x.key_dim, format) for x in layers if x.window is None]

@@ -13,6 +13,8 @@ from kvquant.ops.inputs import DTYPES
 
 OTHER = "use another attention back end"
 DRAFTERS = "ngram", "ngram_gpu", "suffix", "draft_model", "eagle", "eagle3", "mtp"
+CALL_TWICE = {"IQuestLoopCoderForCausalLM"}  # those that are known to. vLLM's profiling pass shows any other
+TWICE = f"a model that calls an attention layer twice in a pass: {OTHER}"
 DRAFTER_LEAD = 2  # a draft model runs this many tokens further than the drafts that may be rejected
 
 # The fields of vLLM's AttentionSelectorConfig that must be false.
@@ -94,6 +96,8 @@ def check(config: Any, layer: Any, options: dict[str, Any]) -> None:
     reasons += [f"attention with {name}: {OTHER}" for name, value in options.items() if value is not None]
     if type(layer) not in (Attention, ChunkedLocalAttention):
         reasons.append(f"layers of the class {type(layer).__name__}: {OTHER}")
+    if CALL_TWICE & {*config.model_config.architectures}:
+        reasons.append(TWICE)
     if layer.is_draft_layer and layer.kv_sharing_target_layer_name:
         reasons.append("a drafter that reads the main model's keys: use another drafter")
     if config.parallel_config.use_ubatching:

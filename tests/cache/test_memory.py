@@ -1,11 +1,16 @@
 """The byte report."""
 
+import weakref
+from unittest import mock
+
 import pytest
 import torch
-from harness import add, contents, make_cache, qkv, same, step
+from harness import DEVICE, add, contents, make_cache, qkv, same, step
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvquant import PagedQuantCache, dense_bytes, estimate
 from kvquant.format import cards
+from kvquant.kernels import chunks
 
 
 def test_the_dense_formula():
@@ -127,3 +132,38 @@ def test_decoding_gets_its_scratch_back_after_growing():
     before = cache.memory().scratch_bytes
     step(cache, {seq: 1}, *inputs)
     assert cache.memory().scratch_bytes > before
+
+
+class PeakBytes(TorchDispatchMode):
+    """Of the tensors that are made within it."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if not (function.is_view or function._schema.is_mutable):
+            self.live.update(
+                x.untyped_storage()
+                for x in (result if isinstance(result, tuple) else [result])
+                if isinstance(x, torch.Tensor)
+            )
+            self.peak = max(self.peak, sum(memory.nbytes() for memory in self.live))
+        return result
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the imitation of CUDA has tensors of its own")
+@pytest.mark.parametrize("group", [1, 4])
+def test_a_later_chunk_holds_no_more_than_vllm_is_told(group):
+    """PyTorch's attention is called in the model's dtype, as on a GPU, where widening takes only the scratch."""
+    cache = make_cache(None, dim=128, dtype=torch.bfloat16, max_tokens=4096)
+    seq, widened = add(cache, *qkv(cache, 100)[1:]), [torch.randn(2, 2, 64, 128).bfloat16()] * 3
+    q, k, v = torch.cat(qkv(cache, 2048, group), 1).split([2 * group, 2, 2], 1)
+    cache.begin_step({seq: 2048})
+    with (
+        mock.patch.multiple(chunks, _cpu_multiplies=lambda _: True, _cached_blocks=lambda *_: widened),
+        PeakBytes() as held,
+    ):
+        out = cache.layers[0](q, k, v)
+    assert 3 * out.nbytes < held.peak - out.nbytes <= chunks.HELD_QUERIES * out.nbytes

@@ -36,6 +36,7 @@ def test_a_draft_model_beside_sliding_windows_needs_the_devices_lengths(engine):
         "windows", (None, "device lengths"), 6, speculative_config=drafting, async_scheduling=True, block_size=64
     )
     (rank,) = found["intact"]["ranks"]
+    assert rank["window"] > 0
     assert rank["wrong host lengths"] > 0
     assert rank["rollbacks into a full page"] > 0
     assert max(found["intact"]["cached"]) == 128
@@ -76,6 +77,19 @@ def test_sinks_softcap_alibi_chunks_and_shared_keys(engine):
     assert {"sinks", "softcap", "alibi_slopes", "window", "chunk", "lender"} <= found["intact"]["ranks"][0].keys()
     assert_right(found["intact"])
     assert_needed(found["lending"])
+
+
+def test_layers_that_run_in_another_order_than_they_were_built(engine):
+    found = engine("dory", new_tokens=4, load_format="dummy")
+    assert set(found["profiled"]) == {150}
+    assert_right(found["intact"])
+
+
+@pytest.mark.parametrize(("skipped", "exact"), [("1", [1]), ("sliding_window", [0, 2])])
+def test_skipped_layers_are_exact(engine, skipped, exact):
+    found = engine("windows", new_tokens=7, kv_cache_dtype_skip_layers=[skipped])["intact"]
+    assert [i for i in range(3) if f"model.layers.{i}.self_attn.attn as exact" in found["ranks"][0]] == exact
+    assert_right(found)
 
 
 def test_gemma_4(engine):

@@ -24,6 +24,9 @@ def test_each_refusal_says_what_to_do(vllm_env, tmp_path):
         "head_dim": "a head_dim of 24: use another",
         "encoder": "encoder_only attention: use another",
         "drafts": "2 steps in flight: lower num_speculative_tokens to 14",
+        "loader": "--load-format safetensors, which never calls",
+        "twice": "twice in a pass: use another",
+        "twice, unknown": "twice in a pass: use another",
         "one kind": "drop --disable-hybrid-kv-cache-manager",
     }
     for case, way_on in ways_on.items():

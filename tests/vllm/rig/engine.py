@@ -79,7 +79,9 @@ def one_round(llm, seed, new_tokens):
 
 
 def main(folder, model, arguments, rounds=(None,), new_tokens=10, triton=False, graphs=False):
-    path = models.save(model, Path(folder))
+    path = (models.save_looped if model == "dory" else models.save)(model, Path(folder))
+    if model == "windows":
+        models.give_two_layers_a_window()
     if model == "options":
         models.give_each_layer_an_option()
     if model == "qwen3_5":
@@ -96,8 +98,12 @@ def main(folder, model, arguments, rounds=(None,), new_tokens=10, triton=False, 
 
         capture.install()
     llm = LLM(path, **DEFAULTS | arguments)
+    if model == "dory":
+        llm.apply_model(models.fill_weights)
     config = llm.llm_engine.vllm_config
     found = {"async": config.scheduler_config.async_scheduling, "capacity": config.cache_config.kv_cache_size_tokens}
+    if model == "dory":
+        (found["profiled"],) = llm.collective_rpc("profile_memory")
     if graphs:
         capture.run_dummy_batches(llm)
     llm.collective_rpc("findings")

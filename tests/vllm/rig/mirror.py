@@ -13,6 +13,7 @@ from vllm.v1.worker import utils
 
 from kvquant.kernels import backends
 from kvquant.kernels.triton import compiled
+from kvquant.vllm import attention as layers
 from kvquant.vllm.attention import Attention
 from kvquant.vllm.groups import RING_SUFFIX
 from kvquant.vllm.metadata import MetadataBuilder
@@ -102,6 +103,7 @@ def forward(self, layer, q, k, v, kv_cache, step, output, **kwargs):
         "lender": self.kv_source is not self or None,
     }
     seen.update(name for name, value in options.items() if value is not None)
+    seen[f"{self.name} as {self.kv_source.format}"] += 1
     group = step.builder.groups[layer.layer_name]
     seen["rings that lie apart under one plan"] += group.layers[self].kv_source.storage.rings is not None
     seen["pages in a block"] = kv_cache.shape[2] // 64
@@ -120,6 +122,12 @@ utils._allocate_kv_cache_buffer = allocate
 class Mirror:
     def use_triton(self):
         mock.patch.dict(backends._DEFAULTS, cpu="triton").start()
+
+    def profile_memory(self):
+        """A GPU's worker does this before it makes its pool. Returns the rows that each layer has held memory for."""
+        with mock.patch.object(layers, "_hold_as_a_later_chunk", wraps=layers._hold_as_a_later_chunk) as hold:
+            self.model_runner._dummy_run(self.model_runner.max_num_tokens, skip_attn=True, is_profile=True)
+        return [len(call.args[0]) for call in hold.call_args_list]
 
     def findings(self):
         """Since the last call."""

@@ -13,15 +13,7 @@ CONFIGS = {
     "eagle": ("llama", {"num_hidden_layers": 1}),
     "options": ("qwen3", {"num_hidden_layers": 6}),
     "deep": ("qwen3", {"num_hidden_layers": 32, "head_dim": 128}),
-    "windows": (
-        "qwen3",
-        {
-            "num_hidden_layers": 3,
-            "use_sliding_window": True,
-            "sliding_window": 100,
-            "layer_types": [SLIDING, FULL, SLIDING],
-        },
-    ),
+    "windows": ("qwen3", {"num_hidden_layers": 3}),
     "gemma4": (
         "gemma4_text",
         {
@@ -85,6 +77,40 @@ def give_each_layer_an_option():
         return Attention(heads, head_dim, scale, prefix=prefix, **options.get(index, {}), **common)
 
     qwen3.Attention = layer
+
+
+def give_two_layers_a_window():
+    """vLLM's Qwen3 ignores `layer_types`. A draft model's one layer keeps all tokens."""
+    from vllm.model_executor.layers.attention import Attention
+    from vllm.model_executor.models import qwen3
+
+    def layer(*args, prefix, **kwargs):
+        slides = prefix.startswith(("model.layers.0", "model.layers.2"))
+        return Attention(*args, prefix=prefix, **kwargs | {"per_layer_sliding_window": 100 if slides else None})
+
+    qwen3.Attention = layer
+
+
+def save_looped(name, folder):
+    """Only a config, of a model that vLLM does not run layer by layer as it was built."""
+    from vllm.transformers_utils.configs.dory import DoryConfig
+
+    sizes = SIZES | HEADS | {"dtype": "bfloat16"}
+    if name == "dory":
+        rope = {FULL: {"rope_type": "default", "rope_theta": 1e4}}
+        fields = {"num_hidden_layers": 9, "layer_types": [FULL] * 9, "n_recurrent_loops": 2, "rope_parameters": rope}
+        config = DoryConfig(architectures=["DoryForCausalLM"], **fields, **sizes)
+    else:
+        fields = sizes | {"num_hidden_layers": 2, "head_dim": 32}
+        config = transformers.LlamaConfig(architectures=["IQuestLoopCoderForCausalLM"], **fields)
+    config.save_pretrained(folder / name)
+    return str(folder / name)
+
+
+def fill_weights(model):
+    torch.manual_seed(0)
+    for weight in model.parameters():
+        weight.data.normal_(0, 0.08) if weight.dim() == 2 else weight.data.fill_(0.02)
 
 
 def skip_linear_attention():
