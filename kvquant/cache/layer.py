@@ -76,7 +76,8 @@ class Layer:
             ValueError: If a shape, dtype or device does not fit the cache.
         """
         options = {"scale": scale, "softcap": softcap, "sinks": sinks, "alibi_slopes": alibi_slopes}
-        return self._step.call(self.group.attend, self.member, Inputs(q, k, v), options, return_lse)
+        request = Request(return_lse=True) if return_lse else None
+        return self._step.call(self.group.attend, self.member, Inputs(q, k, v), options, request)
 
     def store(self, k: Tensor | None = None, v: Tensor | None = None, *, q: Tensor | None = None) -> None:
         """Store the step's keys and values without attending. It counts as the layer's call in this step.

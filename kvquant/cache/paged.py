@@ -524,6 +524,7 @@ class PagedQuantCache:
         tables = [devices.allocate(shape.table_shape, torch.int32, self.device) for _ in groups]
         plans = [self._new_plan(shape, group.plan.extent) for group in groups]
         for index, layer in enumerate(self._owners):
+            layer.plan.prepared.clear()
             layer.member.kv_source.storage = self._new_storage(shape, index, layer.storage.table, layer.storage)
 
         def commit() -> None:

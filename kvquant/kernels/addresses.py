@@ -61,3 +61,10 @@ def plain_options(options: Options) -> Options:
     if options.sinks is None and options.slopes is None:
         return options
     return options._replace(sinks=_plain("sinks", options.sinks), slopes=_plain("alibi_slopes", options.slopes))
+
+
+def layout_of(x: object) -> tuple[object, ...] | None:
+    """All that checks and launches depend on, besides its numbers and its address. None unless it is a plain tensor."""
+    if not isinstance(x, Tensor) or not (address := x.data_ptr()) or x.is_neg():
+        return None
+    return x.shape, x.stride(), x.dtype, x.get_device(), address % ALIGNMENT

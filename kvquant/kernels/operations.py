@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from kvquant.format.layout import record_layout
 from kvquant.kernels import backends, settings
 from kvquant.kernels.addresses import ALIGNMENT, is_aligned
-from kvquant.kernels.calls import Batch, Extent, Inputs, Options, Request, Schedule, Storage
+from kvquant.kernels.calls import Batch, Extent, Inputs, Options, Request, Results, Schedule, Storage
 
 
 def attend(
@@ -31,6 +31,21 @@ def attend(
     if request.out is not None and out is not request.out:
         out = request.out.copy_(out)
     return (out, lse) if request.return_lse else out
+
+
+def prepare(
+    backend: str, inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, scratch: Tensor | None
+) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    """`attend` with nothing to request, in eager decode steps, for any q, k and v that have these ones' layout."""
+    like: Any = inputs.q
+    results = Results(like.new_empty(0), None, scratch)
+    launch = backends.load(backend).prepare(inputs, storage, schedule, options, results)
+
+    def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        launch(q, k, v, out := torch.empty_like(q, memory_format=torch.contiguous_format))
+        return out
+
+    return run
 
 
 def plan(backend: str, target: Tensor, batch: Batch, extent: Extent) -> None:

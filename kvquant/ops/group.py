@@ -139,9 +139,9 @@ class LayerGroup:
             return layer is readers[-1]
         return all(x is layer or x.rows != PENDING for x in readers)
 
-    def _end_turn(self, layer: GroupLayer, k: Tensor | None, v: Tensor | None, rows: int, stored: bool) -> None:
+    def _end_turn(self, layer: GroupLayer, k: Tensor | None, v: Tensor | None, rows: int) -> None:
         source = layer.kv_source
-        if layer.owns_keys and not stored and k is not None and v is not None:
+        if source.readers > 1 and layer.owns_keys and k is not None and v is not None:
             source.shared = k.detach().clone(), v.detach().clone()  # the caller may reuse their memory
         if is_compiling():
             layer.rows, self.compiled_call = rows, True
@@ -149,7 +149,7 @@ class LayerGroup:
             # A call that is captured without its planning has stored nothing yet.
             ran = self.on_device or not devices.is_capturing(self.plan.tensor)
             layer.rows, self.waiting = rows, self.waiting - ran
-        if stored and not layer.owns_keys and (is_compiling() or not self.replayable):
+        if not layer.owns_keys and self._stores(layer) and (is_compiling() or not self.replayable):
             source.shared = None
 
     def options(self, layer: GroupLayer, q: Any, k: Any, v: Any, given: dict[str, Any]) -> Options:
@@ -157,21 +157,34 @@ class LayerGroup:
         inputs.check_attention(q, k, v, layer.kv_source.storage.recent, layer.q_heads)
         return inputs.parse_options(q, self.plan.extent.window, layer.aligned, **given)
 
-    def attend(
-        self, layer: GroupLayer, call: Inputs, given: dict[str, Any], return_lse: bool = False, out: Any = None
-    ) -> Any:
-        q: Any = call.q
-        k, v = self._take_turn(layer, call.k, call.v)
-        options, rows = self.options(layer, q, k, v, given), q.shape[0]
-        self.plan.check_call("q", rows, k is not None)
-        schedule, scratch, stores = self.plan.schedule, self.scratch, self._stores(layer)
+    def _prepare(self, layer: GroupLayer, call: Inputs, given: dict[str, Any], request: Request, key: Any) -> Any:
+        """Check a call, and return it as a function of q, k and v. With a `key`, later calls like it skip this."""
+        q, k, v = call
+        options, schedule, scratch = self.options(layer, q, k, v, given), self.plan.schedule, self.scratch
+        assert q is not None
         if is_compiling():  # a scratch that appeared later would make it compile again
             partials, workspace = scratch.tensor if scratch.fixed else None, None
         else:
             partials, workspace = scratch.for_call(q, self.plan), scratch.workspace
-        request = Request(stores and schedule.has_chunks, return_lse, out, partials, workspace)
-        result = operations.attend(self.backend, Inputs(q, k, v), layer.kv_source.storage, schedule, options, request)
-        self._end_turn(layer, k, v, rows, stores)
+        arguments = self.backend, call, layer.kv_source.storage, schedule, options
+        if key is None:
+            writes = schedule.has_chunks and self._stores(layer)
+            request = Request(writes, request.return_lse, request.out, partials, workspace)
+            return lambda *_: operations.attend(*arguments, request)
+        self.plan.prepared[layer] = key, operations.prepare(*arguments, partials)
+        return self.plan.prepared[layer][1]
+
+    def attend(self, layer: GroupLayer, call: Inputs, given: dict[str, Any], request: Request | None = None) -> Any:
+        """`request` may ask for the log-sum-exp, or give `out`."""
+        q: Any = call.q
+        plan, (k, v) = self.plan, self._take_turn(layer, call.k, call.v)
+        key = None if is_compiling() or request or not plan.decoding else inputs.key_of(q, k, v, given)
+        last_key, launch = plan.prepared.get(layer, (None, None)) if key else (None, None)
+        if launch is None or key != last_key:
+            launch = self._prepare(layer, Inputs(q, k, v), given, request or Request(), key)
+        plan.check_call("q", rows := q.shape[0], k is not None)
+        result = launch(q, k, v)
+        self._end_turn(layer, k, v, rows)
         return result
 
     def store(self, layer: GroupLayer, call: Inputs) -> None:
@@ -180,11 +193,11 @@ class LayerGroup:
         storage = layer.kv_source.storage
         rows = inputs.check_store(call.q, k, v, storage.recent, layer.q_heads)
         self.plan.check_call("k", rows, has_keys=True)
-        if stores := self._stores(layer):
+        if self._stores(layer):
             operations.store(self.backend, Inputs(call.q, k, v), storage, self.plan.schedule)
         else:
             count_call(self.plan.tensor, rows)
-        self._end_turn(layer, k, v, rows, stores)
+        self._end_turn(layer, k, v, rows)
 
     def warm_up(self, given: list[dict[str, Any]], q_heads: Any = None, return_lse: bool = False) -> None:
         """Launch every kernel on a plan of padding. `given` has the options of each layer."""

@@ -12,6 +12,7 @@ from kvquant.kernels import addresses
 from kvquant.kernels.calls import Options
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_PLAIN = {float, type(None)}
 
 
 def check_dtype(dtype: Any) -> None:
@@ -110,3 +111,9 @@ def parse_options(
         sinks=None if sinks is None else _per_head("sinks", sinks, q),
         slopes=None if alibi_slopes is None else _per_head("alibi_slopes", alibi_slopes, q),
     )
+
+
+def key_of(q: Any, k: Any, v: Any, options: dict[str, Any]) -> tuple[Any, ...] | None:
+    """Equal for calls that differ only in their tensors' numbers and addresses. None unless they are plain."""
+    layouts = addresses.layout_of(q), addresses.layout_of(k), addresses.layout_of(v)
+    return (layouts, options) if all(layouts) and {*map(type, options.values())} <= _PLAIN else None

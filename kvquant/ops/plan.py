@@ -51,6 +51,10 @@ class Plan:
         self.chunks: Sequence[Chunk] = ()
         self.fills_pages = False
         self._exact = True  # whether `tasks` and `chunks` are this step's, or a bound that later steps keep to
+        self.prepared: dict[Any, tuple[Any, Any]] = {}  # by layer: the key of its last decode call, and that call
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"prepared": {}}  # they hold the original's tensors
 
     def empty_copy(self) -> Plan:
         return Plan(self.max_seqs, self.workers, self.extent, self.tensor.device, self.settings)

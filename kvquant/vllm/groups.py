@@ -10,7 +10,7 @@ from torch import Tensor
 from kvquant import ops
 from kvquant.format.layout import PAGE
 from kvquant.kernels import backends
-from kvquant.kernels.calls import Batch, Inputs
+from kvquant.kernels.calls import Batch, Inputs, Request
 from kvquant.ops.group import GroupLayer, KVSource, LayerGroup
 
 NULL_BLOCK = 0  # the ring of vLLM's padding and dummy requests, which must never be written
@@ -104,6 +104,6 @@ class BlockGroup:
             slots = self._rings.update(steps, len(step.ends))
             batch = Batch(step.starts, step.ends, slots, self._marks, len(self._marks), NULL_BLOCK, step.max_count)
             group.begin_on_device(batch, step.known)
-        group.attend(self.layers[member], inputs, member.options, out=out)
+        group.attend(self.layers[member], inputs, member.options, Request(out=out))
         if not group.waiting:
             group.finish()

@@ -11,6 +11,7 @@ import torch
 import torch._dynamo
 from torch.nn.attention import bias  # noqa: F401, it cannot be imported under a dispatch mode
 
+from kvquant.kernels.calls import preparing_nothing
 from kvquant.kernels.reference import launch as reference
 from kvquant.kernels.triton import launch
 from mock_cuda import graphs, queue, tensors
@@ -67,4 +68,5 @@ def install():
     torch.Tensor.pin_memory, torch.Tensor.is_pinned = tensors.pin_memory, tensors.is_pinned
     for name in "attend", "write", "write_pages", "widen", "plan":
         setattr(launch, name, partial(tensors.launch, getattr(reference, name)))
+    launch.prepare = preparing_nothing(launch.attend)
     tensors.DeviceRules().__enter__()

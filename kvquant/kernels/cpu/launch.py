@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kvquant.format import cards
 from kvquant.format.layout import HEADER, Record, partial_floats
-from kvquant.kernels.calls import Inputs, Options, Results, Schedule, Storage
+from kvquant.kernels.calls import Inputs, Options, Results, Schedule, Storage, preparing_nothing
 from kvquant.kernels.cpu import arguments, compiled, noise, threads
 from kvquant.kernels.cpu.arguments import NEXT_TILE
 from kvquant.kernels.cpu.work import WORK
@@ -128,6 +128,9 @@ def attend(inputs: Inputs, storage: Storage, schedule: Schedule, options: Option
     call = _pack(storage, schedule, workspace, own)
     workspace.run(arguments.READ, call, workspace.threads)
     workspace.run(arguments.FINISH, call, workspace.threads if rows * heads * head_dim >= PARALLEL_ELEMENTS else 1)
+
+
+prepare = preparing_nothing(attend)
 
 
 def write(inputs: Inputs, storage: Storage, schedule: Schedule, counts: bool) -> None:

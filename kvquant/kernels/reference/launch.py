@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvquant.format import cards
 from kvquant.format.layout import PAGE, SHORT_STEP
-from kvquant.kernels.calls import Inputs, Options, Results, Schedule, Storage
+from kvquant.kernels.calls import Inputs, Options, Results, Schedule, Storage, preparing_nothing
 from kvquant.kernels.reference import attention, planning, tokens
 
 plan = planning.plan
@@ -40,6 +40,9 @@ def attend(inputs: Inputs, storage: Storage, schedule: Schedule, options: Option
             if entry.tokens <= SHORT_STEP and append:
                 tokens.keep_recent(inputs, storage, entry)
     tokens.count_call(schedule.plan, len(out))
+
+
+prepare = preparing_nothing(attend)
 
 
 def write(inputs: Inputs, storage: Storage, schedule: Schedule, counts: bool) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvquant.format import cards
 from kvquant.format.layout import PAGE, Record, partial_floats
-from kvquant.kernels.calls import Batch, Extent, Inputs, Options, Results, Schedule, Storage
+from kvquant.kernels.calls import Batch, Extent, Inputs, Launch, Options, Results, Schedule, Storage
 from kvquant.kernels.settings import NARROW, LayerKind, Merge
 from kvquant.kernels.triton import compiled, devices, interpreter, planning, tuned
 from kvquant.kernels.triton import merge as merging
@@ -131,30 +131,39 @@ def _choose(
     return _Launches(decoder, (kv_heads, tiles, workers), merger, merge_grid, few_tasks, chunk_spec, floats)
 
 
-def attend(inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, results: Results) -> None:
-    (q, k, v), (out, lse, scratch), (pages, recent, table, record, _) = inputs, results, storage
+def prepare(inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, results: Results) -> Launch:
+    (q, k, v), (_, lse, given), (pages, recent, table, record, _) = inputs, results, storage
     assert q is not None
     rows, q_heads, _ = q.shape
-    if rows == 0:
-        return
-    plan, most_workers, task_tokens, has_chunks, settings, _, _, longest = schedule
-    call, (num_pages, kv_heads, _), (slots, width) = _call(q, k, v, storage, plan), pages.shape, table.shape
+    call, (num_pages, kv_heads, _), (slots, width) = _call(q, k, v, storage, schedule.plan), pages.shape, table.shape
     tasks, bounds = schedule.most_tasks(rows, slots), (num_pages, width, table.stride()[0])
-    signature, task_tokens = _signature(call), task_tokens or 1
+    signature, task_tokens = _signature(call), schedule.task_tokens or 1
     known = compiled.known_for((signature, _signature_of_options(options), lse is None))
-    step = record, kv_heads, pages.stride(), recent.stride(), q_heads, most_workers, tasks, task_tokens, settings
-    with _on(signature[0]):
-        launches = known.get(step) or known.setdefault(step, _choose(call, storage, schedule, options, results, known))
-        decoder, decode_grid, merger, merge_grid, few_tasks, spec, floats = launches
-        if scratch is None or scratch.numel() < floats:
-            scratch = torch.empty(floats, dtype=torch.float32, device=q.device)
-        compiled.run(decoder, decode_grid, (*call, options, scratch, rows, *bounds, task_tokens))
-        args = *call, options, out, lse, scratch, rows, task_tokens, decode_grid[2], few_tasks
-        compiled.run(merger, merge_grid, args)
-        if has_chunks:
-            args = *call, options, out, lse, rows, *bounds, longest or rows
-            kernel = compiled.find(prefill, known, spec, args, spec.tile.warps, num_stages=spec.tile.stages)
-            compiled.run(kernel, (rows * spec.group // spec.tile.columns + max(tasks, 1), kv_heads, 1), args)
+    layout = record, kv_heads, pages.stride(), recent.stride(), q_heads
+    step = *layout, schedule.workers, tasks, task_tokens, schedule.settings
+    if step not in known:
+        with _on(q.device):
+            known[step] = _choose(call, storage, schedule, options, results, known)
+    decoder, decode_grid, merger, merge_grid, few_tasks, spec, floats = known[step]
+    device, shared, fits = q.device, (*call[3:], options), given is not None and given.numel() >= floats
+
+    def launch(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+        with _on(device):
+            scratch = given if fits else torch.empty(floats, dtype=torch.float32, device=device)
+            compiled.run(decoder, decode_grid, (q, k, v, *shared, scratch, rows, *bounds, task_tokens))
+            args = q, k, v, *shared, out, lse, scratch, rows, task_tokens, decode_grid[2], few_tasks
+            compiled.run(merger, merge_grid, args)
+            if schedule.has_chunks:
+                args = q, k, v, *shared, out, lse, rows, *bounds, schedule.longest or rows
+                kernel = compiled.find(prefill, known, spec, args, spec.tile.warps, num_stages=spec.tile.stages)
+                compiled.run(kernel, (rows * spec.group // spec.tile.columns + max(tasks, 1), kv_heads, 1), args)
+
+    return launch
+
+
+def attend(inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, results: Results) -> None:
+    if results.out.shape[0]:
+        prepare(inputs, storage, schedule, options, results)(*inputs, results.out)
 
 
 def write(inputs: Inputs, storage: Storage, schedule: Schedule, counts: bool) -> None:
