@@ -4,6 +4,7 @@
 in the last two tests, where the real launcher runs and the driver is a stand-in.
 """
 
+import itertools
 import sys
 
 import checkout
@@ -216,6 +217,20 @@ def test_begin_step_at_batch_64(benchmark, context):
     with offline(90):
         cache, counts = ragged_decode(32 if context == 1024 else 1, 1, context)
         benchmark.pedantic(lambda: cache.begin_step(counts), setup=lambda: pretend_to_run(cache), rounds=1024)
+
+
+def test_begin_step_with_a_new_batch_each_time(benchmark):
+    with offline(90):
+        cache, counts = ragged_decode(32, 1, 1024)
+        batches = itertools.cycle([counts, dict(reversed(counts.items()))])
+        benchmark.pedantic(lambda: cache.begin_step(next(batches)), setup=lambda: pretend_to_run(cache), rounds=1024)
+
+
+def test_64_steps_at_batch_64(benchmark):
+    """With those that plan ahead, which a median of single steps leaves out."""
+    with offline(90):
+        cache, counts = ragged_decode(32, 1, 1024)
+        benchmark.pedantic(lambda: [(cache.begin_step(counts), pretend_to_run(cache)) for _ in range(64)], rounds=16)
 
 
 @pytest.mark.parametrize("context", [1024, 131_072])

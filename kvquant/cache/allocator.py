@@ -165,11 +165,11 @@ class Allocator:
         """Raises if there is no room."""
         lengths = [sequence.length for sequence in sequences]
         ends = list(map(operator.add, lengths, counts)) if append else lengths
-        self._check_length(max(ends, default=0))
         tokens = checks.whole("the sum of counts", sum(counts), 0, checks.MAX_STEP_PAIRS)
         busy = [(x, end) for x, end in zip(sequences, ends, strict=True) if end > x.quiet_until]
         if not (busy and append):
             return Growth(sequences, counts, tokens, lengths, ends, busy, [], [])
+        self._check_length(max([end for _, end in busy]))
         changes = [[self._change(sequence, i, end) for sequence, end in busy] for i in range(len(self.pools))]
         for pool, some in zip(self.pools, changes, strict=True):
             pool.require(sum(change.needed for change in some), (page for x in some for page in x.released))
@@ -198,7 +198,7 @@ class Allocator:
         return reused
 
     def _quiet_until(self, sequence: Sequence) -> int:
-        limit = pages_for(sequence.length) * PAGE
+        limit = min(pages_for(sequence.length) * PAGE, self.shape.context_limit)
         for window, pages in zip(self._windows, sequence.lists, strict=True):
             if window is not None:
                 limit = min(limit, (pages.first + 1) * PAGE + window + self.shape.max_rollback - 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 
@@ -82,7 +81,3 @@ def attend(
 
 def store(name: str, inputs: Inputs, storage: Storage, schedule: Schedule) -> None:
     load(name).write(plain_inputs(inputs), storage, schedule, counts=True)
-
-
-def write_pages(name: str, storages: Sequence[Storage], schedule: Schedule) -> None:
-    load(name).write_pages(storages, schedule)

@@ -152,8 +152,8 @@ class Backend(NamedTuple):
     `write(inputs, storage, schedule, counts)` quantizes the pages that the step fills, and keeps every task's tokens.
     It follows all reads of the step, because a window's dropped page may be another sequence's new one.
 
-    `write_pages(storages, schedule)` quantizes the pages that short tasks have filled, from the recent tokens alone.
-    The layers have one shape and one table.
+    `page_writer(storages, schedule)` returns a function that quantizes the pages that short tasks have filled, from
+    the recent tokens alone. The layers have one shape and one table.
 
     `widen(storage, plan, task, first, out)` reads what a task has cached, in pages or its ring, from page number
     `first` on, into out [2, KV heads, whole pages of tokens, head_dim]. A token with a non-finite number gets NaN.
@@ -164,7 +164,7 @@ class Backend(NamedTuple):
     attend: Callable[[Inputs, Storage, Schedule, Options, Results], None]
     prepare: Callable[[Inputs, Storage, Schedule, Options, Results], Launch]
     write: Callable[..., None]
-    write_pages: Callable[[Sequence[Storage], Schedule], None]
+    page_writer: Callable[[Sequence[Storage], Schedule], Callable[[], None]]
     widen: Callable[[Storage, Tensor, int, int, Tensor], None]
     plan: Callable[[Tensor, Batch, Extent], None]
     card_of: Callable[[torch.device], Card]

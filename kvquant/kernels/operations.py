@@ -63,7 +63,7 @@ def store(backend: str, inputs: Inputs, storage: Storage, schedule: Schedule) ->
 
 
 def sort_alike(storages: Sequence[Storage]) -> list[list[int]]:
-    """The indices of the layers that can share a call to `write_pages`: those of one shape and one table."""
+    """The indices of the layers that can share a `page_writer`: those of one shape and one table."""
     kinds: list[list[int]] = []
     for index, storage in enumerate(storages):
         if kind := next((kind for kind in kinds if _are_alike(storages[kind[0]], storage)), None):
@@ -73,13 +73,13 @@ def sort_alike(storages: Sequence[Storage]) -> list[list[int]]:
     return kinds
 
 
-def write_pages(backend: str, storages: Sequence[Storage], schedule: Schedule) -> None:
-    if torch.compiler.is_compiling():
-        _, _, _, *shared = flatten(backend, storages[0], schedule)
-        own = [x.pages for x in storages], [x.recent for x in storages], [x.rings for x in storages]
-        torch.ops.kvquant.write_pages(*own, *shared)
-    else:
-        backends.write_pages(backend, storages, schedule)
+def page_writer(backend: str, storages: Sequence[Storage], schedule: Schedule) -> Callable[[], None]:
+    """A function that quantizes what any step of this plan has filled."""
+    if not torch.compiler.is_compiling():
+        return backends.load(backend).page_writer(storages, schedule)
+    _, _, _, *shared = flatten(backend, storages[0], schedule)
+    own = [x.pages for x in storages], [x.recent for x in storages], [x.rings for x in storages]
+    return lambda: torch.ops.kvquant.write_pages(*own, *shared)
 
 
 def _are_alike(a: Storage, b: Storage) -> bool:
@@ -136,7 +136,7 @@ def _store(q: Tensor | None, k: Tensor, v: Tensor, *layer: Any) -> None:
 def _write_pages(pages: list[Tensor], recent: list[Tensor], rings: list[Tensor | None], *shared: Any) -> None:
     layers = [_unflatten(*own, *shared) for own in zip(pages, recent, rings, strict=True)]
     (backend, _, schedule), storages = layers[0], [storage for _, storage, _ in layers]
-    backends.write_pages(backend, storages, schedule)
+    backends.load(backend).page_writer(storages, schedule)()
 
 
 _SHARED_SCHEMA = (

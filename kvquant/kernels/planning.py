@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import struct
+from collections.abc import Callable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +14,7 @@ from numpy.typing import NDArray
 from kvquant.format import checks
 from kvquant.format.layout import (
     COLUMN,
+    HEADER,
     PAGE,
     PLAN_WIDTH,
     ROLLBACK,
@@ -23,6 +27,7 @@ from kvquant.format.layout import (
 from kvquant.kernels.calls import Extent
 
 Numbers = Any  # an array with an entry for each task
+MOST_AHEAD = 32  # decode steps that are planned at once
 LONGEST = 2 * checks.MAX_CONTEXT  # a length that comes from a tensor is cut to this, so that no position overflows
 
 
@@ -64,7 +69,10 @@ def tasks_of(count: Numbers) -> Numbers:
 def make_rows(
     sequences: Sequences, extent: Extent, *, decoding: bool = False, append: bool = True, max_rows: int = 1
 ) -> NDArray[np.int32]:
-    """The header, a row for each task and the closing row. With `decoding`, every count is known to be 1."""
+    """The header, a row for each task and the closing row.
+
+    With `decoding`, every count is known to be 1. The lengths may then have a first axis of steps, as the result will.
+    """
     offset = 0
     if not decoding:
         tasks = tasks_of(sequences.counts)
@@ -77,17 +85,58 @@ def make_rows(
     window, aligned, table_pages = extent
     first_page, paged, units = divide(length, floor, position, end, window, aligned or None, table_pages)
 
-    plan = np.zeros((len(slot) + 2, PLAN_WIDTH), dtype=np.int32)
-    columns = plan[1:-1].T
-    columns[COLUMN.slot], columns[COLUMN.length], columns[COLUMN.tokens] = slot, length, count
-    columns[COLUMN.offset], columns[COLUMN.table_row] = offset, table_row
-    columns[COLUMN.first_page], columns[COLUMN.paged] = first_page, paged
-    np.add.accumulate(tokens, out=plan[2:, COLUMN.row])
-    np.add.accumulate(units if decoding else units * (count <= SHORT_STEP), out=plan[2:, COLUMN.unit])
-    total_tokens, total_units = plan[-1, COLUMN.row], plan[-1, COLUMN.unit]
-    header = Header(tasks=len(slot), tokens=total_tokens, units=total_units, append=append, max_rows=max_rows, calls=0)
-    plan[0, : len(header)] = header
+    plan = np.zeros((*length.shape[:-1], len(slot) + 2, PLAN_WIDTH), dtype=np.int32)
+    columns = plan.T if plan.ndim == 2 else plan.transpose(2, 0, 1)
+    own = columns[..., 1:-1]
+    own[COLUMN.slot], own[COLUMN.length], own[COLUMN.tokens], own[COLUMN.offset] = slot, length, count, offset
+    own[COLUMN.first_page], own[COLUMN.paged], own[COLUMN.table_row] = first_page, paged, table_row
+    columns[COLUMN.row, ..., 2:] = ends = np.add.accumulate(tokens, dtype=np.int32)
+    np.add.accumulate(units if decoding else where(count <= SHORT_STEP, units, 0), -1, out=plan[..., 2:, COLUMN.unit])
+    total = ends[-1] if len(ends) else 0
+    header = Header(tasks=len(slot), tokens=total, units=0, append=append, max_rows=max_rows, calls=0)
+    plan[..., 0, : len(header)] = header
+    plan[..., 0, HEADER.units] = plan[..., -1, COLUMN.unit]
     return plan
+
+
+def as_arrays(sequences: Sequences) -> Sequences:
+    """From lists. This is twice as fast as np.array."""
+    shape = len(sequences), len(sequences.counts)
+    packed = struct.pack(f"{shape[0] * shape[1]}i", *chain(*sequences))
+    return Sequences(*np.ndarray(shape, np.int32, packed))
+
+
+def fills_pages(length: Numbers, count: Numbers) -> Numbers:
+    return np.logical_or.reduce(length % PAGE + count >= PAGE, -1)
+
+
+class Lookahead:
+    """The plans of a batch's coming decode steps, since many take NumPy little longer than one.
+
+    It starts when a batch comes a second time, and then looks twice as far each time. So a batch that soon changes
+    costs little more than one that is planned step by step.
+    """
+
+    def __init__(self, extent: Extent, stage: Callable[[NDArray[np.int32]], Any]) -> None:
+        """`stage` turns an array of plans into what `take` returns one of."""
+        self._extent, self._stage = extent, stage
+        self._batch: Any = None  # all that the plans are made from, but the lengths
+        self._coming: list[tuple[list[int], Any, bool]] = []  # with their lengths, the next one last
+        self._steps = 1
+
+    def take(self, sequences: Sequences, max_rows: int) -> tuple[Any, bool] | None:
+        """The rows of a step that adds a token to each sequence, and whether it fills a page. It keeps the lists."""
+        batch = sequences.slots, sequences.floors, sequences.table_rows, max_rows
+        if batch != self._batch or (self._coming and self._coming[-1][0] != sequences.lengths):
+            self._batch, self._coming, self._steps = batch, [], 1
+            return None
+        if not self._coming:
+            self._steps = min(2 * self._steps, MOST_AHEAD)
+            arrays = as_arrays(sequences)
+            lengths = arrays.lengths + np.arange(self._steps, dtype=np.int32)[::-1, None]
+            rows = make_rows(arrays._replace(lengths=lengths), self._extent, decoding=True, max_rows=max_rows)
+            self._coming = list(zip(lengths.tolist(), self._stage(rows), fills_pages(lengths, 1).tolist(), strict=True))
+        return self._coming.pop()[1:]
 
 
 def paged_count(length: int, floor: int) -> int:

@@ -5,6 +5,7 @@ The cache, transformers and vLLM all run their steps through this. They differ i
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,11 +84,15 @@ class LayerGroup:
         self.plan.fill_on_device(self.backend, batch, known)
         self._start(len(self.layers), on_device=True)
 
+    def _page_writers(self, plan: Plan) -> list[Callable[[], None]]:
+        return [operations.page_writer(self.backend, [x.storage for x in kind], plan.schedule) for kind in self._alike]
+
     def finish(self) -> None:
         """Quantize the pages that short tasks have filled, before the plan or the table changes. It may be repeated."""
         if self._pages_due:
-            for sources in self._alike:
-                operations.write_pages(self.backend, [source.storage for source in sources], self.plan.schedule)
+            kept = {} if is_compiling() else self.plan.prepared
+            for write in kept.get("pages") or kept.setdefault("pages", self._page_writers(self.plan)):
+                write()
             self._pages_due = self.replayable
 
     def close(self) -> None:
@@ -212,5 +217,5 @@ class LayerGroup:
                 request = Request(writes=schedule.has_chunks, return_lse=return_lse, scratch=self.scratch.tensor)
                 operations.attend(self.backend, Inputs(q, k, v), storage, schedule, options, request)
             backends.load(self.backend).widen(storage, plan.tensor, 0, 0, k.new_empty(2, kv_heads, PAGE, head_dim))
-        for sources in self._alike:
-            operations.write_pages(self.backend, [source.storage for source in sources], plan.schedule)
+        for write in self._page_writers(plan):
+            write()

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
-from itertools import chain
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -51,10 +50,12 @@ class Plan:
         self.chunks: Sequence[Chunk] = ()
         self.fills_pages = False
         self._exact = True  # whether `tasks` and `chunks` are this step's, or a bound that later steps keep to
-        self.prepared: dict[Any, tuple[Any, Any]] = {}  # by layer: the key of its last decode call, and that call
+        self._filled = self.tensor  # its first rows, which take a while to slice
+        self._lookahead = planning.Lookahead(extent, partial(devices.staged, device=device))
+        self.prepared: dict[Any, Any] = {}  # a LayerGroup's calls on this plan, by layer, and its page writers
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"prepared": {}}  # they hold the original's tensors
+        return vars(self) | {"prepared": {}, "_filled": self.tensor}  # they would be the original's
 
     def empty_copy(self) -> Plan:
         return Plan(self.max_seqs, self.workers, self.extent, self.tensor.device, self.settings)
@@ -101,19 +102,23 @@ class Plan:
 
     def fill(self, sequences: Sequences, append: bool = True, max_rows: int = 1) -> None:
         """Plan a step from lists that are known to be valid."""
-        count = len(sequences.counts)
-        packed = struct.pack(f"{len(sequences) * count}i", *chain(*sequences))  # twice as fast as np.array
-        arrays = Sequences(*np.ndarray((len(sequences), count), np.int32, packed))
         self.tokens, self.append = sum(sequences.counts), append
-        self.decoding = self.tokens == count
-        rows = planning.make_rows(arrays, self.extent, decoding=self.decoding, append=append, max_rows=max_rows)
-        self._describe(arrays.lengths, arrays.counts)
-        self.tensor[: len(rows)].copy_(devices.staged(rows, self.tensor.device), non_blocking=True)
+        self.decoding, self._exact = self.tokens == len(sequences.counts), True
+        if ahead := self.decoding and append and self._lookahead.take(sequences, max_rows):
+            rows, self.fills_pages = ahead
+            self.task_tokens, self.has_chunks, self.tasks, self.chunks = 1, False, self.tokens, ()
+        else:
+            arrays = planning.as_arrays(sequences)
+            made = planning.make_rows(arrays, self.extent, decoding=self.decoding, append=append, max_rows=max_rows)
+            rows = devices.staged(made, self.tensor.device)
+            self._describe(arrays.lengths, arrays.counts)
+        if self._filled.shape != rows.shape:
+            self._filled = self.tensor[: len(rows)]
+        self._filled.copy_(rows, non_blocking=True)
 
     def _describe(self, length: NDArray[np.integer], count: NDArray[np.integer]) -> None:
         """What the launches depend on. Only the chunks' lengths must be exact."""
-        self._exact = True
-        self.fills_pages = self.append and bool(np.count_nonzero(length % PAGE + count >= PAGE))
+        self._exact, self.fills_pages = True, self.append and bool(planning.fills_pages(length, count))
         if self.decoding:
             self.task_tokens, self.has_chunks, self.tasks, self.chunks = 1, False, len(count), ()
             return

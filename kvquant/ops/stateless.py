@@ -80,7 +80,7 @@ def write_pages(layers: Sequence[Storage], plan: Plan, *, backend: str | None = 
         raise TypeError(f"layers must be a list of the plan's layers, got {type(layers).__name__}")
     names = [_checked_backend(layer, backend, plan) for layer in layers]
     for alike in operations.sort_alike(layers):
-        operations.write_pages(names[0], [layers[index] for index in alike], plan.schedule)
+        operations.page_writer(names[0], [layers[index] for index in alike], plan.schedule)()
 
 
 def store(

@@ -1,6 +1,8 @@
 """A token counts only once it was stored, however the layers were run."""
 
+import copy
 import gc
+import pickle
 import weakref
 from unittest import mock
 
@@ -9,7 +11,7 @@ import torch
 from harness import add, checked_step, contents, make_cache, qkv, same, snapshot, step, store
 
 from kvquant import OutOfPagesError, StepError
-from kvquant.kernels import backends, operations
+from kvquant.kernels import operations
 from kvquant.kernels.calls import Inputs
 
 
@@ -170,15 +172,19 @@ def test_a_dropped_cache_frees_its_memory_at_once():
         gc.enable()
 
 
-def test_decoding_quantizes_once_for_all_layers_and_only_when_a_page_fills(backend):
+def test_decoding_quantizes_once_for_all_layers_and_only_when_a_page_fills(backend, monkeypatch):
+    def page_writer(backend, storages, schedule):
+        write = real(backend, storages, schedule)
+        return lambda: (write(), layers_written.append(len(storages)))
+
+    real, layers_written = operations.page_writer, []
+    monkeypatch.setattr(operations, "page_writer", page_writer)
     cache = make_cache(backend, layers=3, heads=1, dim=32)
     seqs = [add(cache, *qkv(cache, length)[1:]) for length in (61, 62, 126)]
-    cache.end_step()
-    with mock.patch.object(backends, "write_pages", wraps=backends.write_pages) as write_pages:
-        for launches in 0, 1, 2, 2:
-            step(cache, dict.fromkeys(seqs, 1), *qkv(cache, 3))
-            cache.end_step()
-            assert [len(call.args[1]) for call in write_pages.call_args_list] == [3] * launches
+    for launches in 0, 1, 2, 2:
+        step(cache, dict.fromkeys(seqs, 1), *qkv(cache, 3))
+        cache.end_step()
+        assert layers_written == [3] * launches
 
 
 def test_warming_up_changes_nothing_even_within_a_step(backend):
@@ -194,3 +200,25 @@ def test_warming_up_changes_nothing_even_within_a_step(backend):
     assert same(*(snapshot(cache) for cache in caches))
     with pytest.raises(ValueError, match="num_q_heads must be given"):
         cache.warm_up()
+
+
+@pytest.mark.parametrize("change", ["strides", "offset", "negated", "scale", "rows", "copy", "pickle", "grow"])
+def test_a_decode_call_that_differs_from_the_last_is_prepared_anew(backend, change):
+    cache = make_cache(backend, heads=1, dim=32, dtype=torch.float32)
+    seq = add(cache, *qkv(cache, 60)[1:])
+    for _ in range(3):
+        checked_step(cache, {seq: 1}, *qkv(cache, 1))
+    (q, k, v), original, before = qkv(cache, 3 if change == "rows" else 1), cache, snapshot(cache)
+    if change == "strides":
+        q = q.mT.contiguous().mT
+    elif change == "offset":
+        k = torch.cat([k.flatten()[:1], k.flatten()])[1:].view(k.shape)
+    elif change == "negated":
+        v = v._neg_view()
+    elif change in ("copy", "pickle"):
+        cache = copy.deepcopy(cache) if change == "copy" else pickle.loads(pickle.dumps(cache))
+    elif change == "grow":
+        cache.grow(max_tokens=4096)
+    for _ in range(2 if backend == "triton" else 40):
+        checked_step(cache, {seq: 1}, q, k, v, scale=0.3 if change == "scale" else None)
+    assert cache is original or same(snapshot(original), before)

@@ -66,7 +66,8 @@ def install():
     torch.cuda.is_current_stream_capturing = queue.is_capturing
     torch.Generator, torch.compile = Generator, graphs.compile_to_a_graph
     torch.Tensor.pin_memory, torch.Tensor.is_pinned = tensors.pin_memory, tensors.is_pinned
-    for name in "attend", "write", "write_pages", "widen", "plan":
+    for name in "attend", "write", "widen", "plan":
         setattr(launch, name, partial(tensors.launch, getattr(reference, name)))
+    launch.page_writer = lambda *args: partial(tensors.launch, reference.write_pages, *args)
     launch.prepare = preparing_nothing(launch.attend)
     tensors.DeviceRules().__enter__()

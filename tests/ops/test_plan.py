@@ -35,3 +35,20 @@ def test_one_long_sequence_among_short_ones_is_dealt_like_an_even_batch():
 
 def test_pages_behind_a_window_are_no_work():
     assert planned([100_000], [1], window=4096)[1] <= 4096 // 64 + 6 + TASK_UNITS
+
+
+@given(st.lists(st.sampled_from(["same"] * 9 + ["back", "floor", "order", "ask", "stop"]), max_size=80), st.booleans())
+def test_a_plan_that_looks_ahead_is_the_plan_of_each_step_alone(changes, windowed):
+    plan = Plan(3, 1, Extent(100 if windowed else None), torch.device("cpu"))
+    slots, lengths, floors = [0, 1, 2], [30, 90, 1000], [0, 0, 0]
+    for change in changes:
+        lengths = [length - 5 if change == "back" and length > 5 else length + 1 for length in lengths]
+        slots, floors = slots[::-1] if change == "order" else slots, [0, 0, 9] if change == "floor" else floors
+        step = Sequences(*[[]] * 5) if change == "stop" else Sequences(slots, lengths, [1] * 3, floors, slots)
+        fresh = plan.empty_copy()
+        for x in plan, fresh:
+            x.fill(step, append=change != "ask")
+            assert x.calls == 0
+            x.calls.add_(1)
+        assert torch.equal(*(x.tensor[: len(step.slots) + 2] for x in (plan, fresh)))
+        assert (plan.fills_pages, plan.tasks) == (fresh.fills_pages, fresh.tasks)

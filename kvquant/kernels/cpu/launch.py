@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import struct
 import threading
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -137,6 +137,10 @@ def write(inputs: Inputs, storage: Storage, schedule: Schedule, counts: bool) ->
     if len(inputs.k):
         own, workspace = _describe_inputs(inputs) | {"counts": counts}, _workspace()
         workspace.run(arguments.WRITE, _pack(storage, schedule, workspace, own), workspace.threads)
+
+
+def page_writer(storages: Sequence[Storage], schedule: Schedule) -> Callable[[], None]:
+    return partial(write_pages, storages, schedule)
 
 
 def write_pages(storages: Sequence[Storage], schedule: Schedule) -> None:

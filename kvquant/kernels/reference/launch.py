@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import product
 
 import torch
@@ -53,6 +54,10 @@ def write(inputs: Inputs, storage: Storage, schedule: Schedule, counts: bool) ->
             tokens.keep_recent(inputs, storage, entry)
     if counts:
         tokens.count_call(schedule.plan, len(inputs.k))
+
+
+def page_writer(storages: Sequence[Storage], schedule: Schedule) -> Callable[[], None]:
+    return partial(write_pages, storages, schedule)
 
 
 def write_pages(storages: Sequence[Storage], schedule: Schedule) -> None:

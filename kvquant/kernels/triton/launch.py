@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -179,20 +179,25 @@ def write(inputs: Inputs, storage: Storage, schedule: Schedule, counts: bool) ->
         compiled.run(kernel, (rows // PAGE + max(1, schedule.most_tasks(rows, len(table))), kv_heads, 1), args)
 
 
-def write_pages(storages: Sequence[Storage], schedule: Schedule) -> None:
-    first = storages[0]
+def page_writer(storages: Sequence[Storage], schedule: Schedule) -> Callable[[], None]:
+    first, launches = storages[0], []
     table, spec, bounds = first.table, spec_for(_geometry(first)), _bounds(first)
     device = table.device
     for start in range(0, len(storages), LAYERS_PER_LAUNCH):
         pages, recent, _, _, rings = zip(*storages[start : start + LAYERS_PER_LAUNCH], strict=True)
         args = pages, recent, None if first.rings is None else rings, schedule.plan, table, *bounds
         turns = min(table.shape[0], -(-4 * devices.card_of(device).processors // (spec.kv_heads * len(pages))))
+        known = compiled.known_for((device, recent[0].dtype, len(pages), table.data_ptr() % 16, first.rings is None))
         with _on(device):
-            known = compiled.known_for(
-                (device, recent[0].dtype, len(pages), table.data_ptr() % 16, first.rings is None)
-            )
             kernel = compiled.find(writing.write_pages, known, spec, args, _write_warps(spec.record), **_UNFUSED)
-            compiled.run(kernel, (spec.kv_heads, len(pages), turns), args)
+        launches.append((kernel, (spec.kv_heads, len(pages), turns), args))
+
+    def write_pages() -> None:
+        with _on(device):
+            for launch in launches:
+                compiled.run(*launch)
+
+    return write_pages
 
 
 def widen(storage: Storage, plan: Tensor, task: int, first: int, out: Tensor) -> None:
