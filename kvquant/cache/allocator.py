@@ -14,7 +14,7 @@ from kvquant.cache.sequences import NO_PAGE, PageList, ReopenedPage, Sequence, S
 from kvquant.format import checks
 from kvquant.format.errors import OutOfPagesError, OutOfSequencesError
 from kvquant.format.layout import PAGE, ROLLBACK
-from kvquant.format.sizes import CacheShape, pages_for
+from kvquant.format.sizes import CacheShape, first_seen_page, pages_for
 
 
 class Change(NamedTuple):
@@ -119,7 +119,7 @@ class Allocator:
     def check_truncation(self, sequence: Sequence, length: Any) -> int:
         kept = checks.whole("length", length, 0, sequence.length)
         for window, pages in zip(self._windows, sequence.lists, strict=True):
-            if kept and window is not None and pages.first > max(0, kept - window) // PAGE:
+            if kept and window is not None and pages.first > first_seen_page(kept, window):
                 raise ValueError(
                     f"length must be 0 or at least {pages.first * PAGE + window}, because a window of"
                     f" {window} has dropped the tokens before {pages.first * PAGE}, got {kept}"
@@ -165,11 +165,11 @@ class Allocator:
         """Raises if there is no room."""
         lengths = [sequence.length for sequence in sequences]
         ends = list(map(operator.add, lengths, counts)) if append else lengths
-        tokens = checks.whole("the sum of counts", sum(counts), 0, checks.MAX_STEP_PAIRS)
         busy = [(x, end) for x, end in zip(sequences, ends, strict=True) if end > x.quiet_until]
+        self._check_length(max([end for _, end in busy], default=0))
+        tokens = checks.whole("the sum of counts", sum(counts), 0, checks.MAX_STEP_PAIRS)
         if not (busy and append):
             return Growth(sequences, counts, tokens, lengths, ends, busy, [], [])
-        self._check_length(max([end for _, end in busy]))
         changes = [[self._change(sequence, i, end) for sequence, end in busy] for i in range(len(self.pools))]
         for pool, some in zip(self.pools, changes, strict=True):
             pool.require(sum(change.needed for change in some), (page for x in some for page in x.released))

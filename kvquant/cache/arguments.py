@@ -11,12 +11,6 @@ from kvquant.format.layout import PAGE
 from kvquant.format.sizes import CacheShape, LayerShape
 from kvquant.ops import inputs
 
-_LIMITS = {
-    "max_tokens": checks.MAX_TOKENS,
-    "max_seqs": checks.MAX_SEQS,
-    "max_context": checks.MAX_CONTEXT,
-    "max_rollback": checks.MAX_CONTEXT,
-}
 SCRATCH_SHARE = 16  # a budget's scratch has fewer workers where it would take more than this part of it
 WORKSPACE_SHARE = 32  # the same for the tokens that are widened at once
 
@@ -66,14 +60,20 @@ def parse_layers(num_layers: Any, dtype: Any, **given: Any) -> tuple[CacheShape,
     return CacheShape(tuple(shapes), max_tokens=1, max_seqs=1, max_context=None, element_bytes=dtype.itemsize), roles
 
 
-def resized(shape: CacheShape, longest: int, **sizes: Any) -> CacheShape:
-    """With those of `sizes` that are not None. None may shrink, and the `longest` sequence must still fit."""
-    changes: dict[str, Any] = {
-        name: checks.whole(name, value, getattr(shape, name) or max(1, longest), _LIMITS[name])
-        for name, value in sizes.items()
-        if value is not None
-    }
-    return replace(shape, **changes)
+def resized(shape: CacheShape, longest: int, tokens: Any, seqs: Any, context: Any, rollback: Any) -> CacheShape:
+    """With the sizes that are not None. None may shrink, and the `longest` sequence must still fit."""
+
+    def size(name: str, value: Any, limit: int) -> Any:
+        old = getattr(shape, name)
+        return old if value is None else checks.whole(name, value, old or max(1, longest), limit)
+
+    return replace(
+        shape,
+        max_tokens=size("max_tokens", tokens, checks.MAX_TOKENS),
+        max_seqs=size("max_seqs", seqs, checks.MAX_SEQS),
+        max_context=size("max_context", context, checks.MAX_CONTEXT),
+        max_rollback=size("max_rollback", rollback, checks.MAX_CONTEXT),
+    )
 
 
 def within_budget(shape: CacheShape, max_bytes: Any, scratch_floats: Callable[[CacheShape], int]) -> CacheShape:

@@ -85,7 +85,7 @@ def _compare(dense: int, size: int) -> str:
     return f"{dense / size:.2f}x smaller than dense" if size <= dense else f"{size / dense:.2f}x larger than dense"
 
 
-def report(layers: Iterable[Layer], allocator: Allocator, scratch_bytes: int) -> MemoryReport:
+def report(layers: Iterable[Layer], allocator: Allocator, tables_bytes: int, scratch_bytes: int) -> MemoryReport:
     sequences, shape = allocator.sequences.values(), allocator.shape
     pages_of = {}
     for i, (pool, window) in enumerate(zip(allocator.pools, shape.windows, strict=True)):
@@ -95,9 +95,8 @@ def report(layers: Iterable[Layer], allocator: Allocator, scratch_bytes: int) ->
     tokens = sum(sequence.length for sequence in sequences)
 
     total = dict.fromkeys((field.name for field in fields(MemoryReport)), 0)
-    tables = {}
     for layer, layer_shape in zip(layers, shape.layers, strict=True):
-        pages, recent, table, record, _ = layer.storage
+        pages, recent, record = layer.storage.pages, layer.storage.recent, layer.storage.record
         full_pages, open_pages, kept_pages, visible = pages_of[layer.window]
         page_bytes, code_bytes = pages.nbytes // len(pages), pages.shape[1] * record.code_bytes
         total["codes_bytes"] += full_pages * code_bytes
@@ -110,9 +109,7 @@ def report(layers: Iterable[Layer], allocator: Allocator, scratch_bytes: int) ->
         total["allocated_bytes"] += pages.nbytes + recent.nbytes
         total["dense_bytes"] += layer_shape.dense_bytes(tokens)
         total["windowed_dense_bytes"] += layer_shape.dense_bytes(visible)
-        tables[layer.window] = table, layer.plan.tensor
-    total["tables_bytes"] = sum(table.nbytes for table, _ in tables.values())
-    total["scratch_bytes"] = scratch_bytes + sum(plan.nbytes for _, plan in tables.values())
+    total["tables_bytes"], total["scratch_bytes"] = tables_bytes, scratch_bytes
     total["used_bytes"] += sum(shape.table_bytes(sequence.length) for sequence in sequences)
     total["allocated_bytes"] += total["tables_bytes"] + total["scratch_bytes"]
     reopened = [*allocator.reopened.values(), *(page for sequence in sequences for page in sequence.reopened)]

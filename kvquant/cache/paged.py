@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvquant.cache import memory, prefixes, reopening, saved
+from kvquant.cache import files, memory, prefixes, reopening, saved
 from kvquant.cache.allocator import Allocator, Growth
 from kvquant.cache.arguments import LayerRole, check_graph_step, parse_layers, resized, within_budget
 from kvquant.cache.files import FilePath
@@ -93,9 +93,7 @@ class PagedQuantCache:
             attention_chunk=attention_chunk,
             reads_from=reads_from,
         )
-        shape = resized(
-            shape, 1, max_tokens=max_tokens, max_seqs=max_seqs, max_context=max_context, max_rollback=max_rollback
-        )
+        shape = resized(shape, 1, max_tokens, max_seqs, max_context, max_rollback)
         if (max_tokens is None) == (max_bytes is None):
             raise ValueError(f"exactly one of max_tokens and max_bytes must be given, got {max_tokens} and {max_bytes}")
         self.dtype, self.device = dtype, devices.parse_device(device)
@@ -209,8 +207,9 @@ class PagedQuantCache:
 
     def memory(self) -> memory.MemoryReport:
         """What the cache has allocated and what its sequences hold, in bytes. It prints as a table."""
-        allocator, scratch = self._settled(), sum(x.nbytes for x in self._scratch.tensors)
-        return memory.report(self._owners, allocator, self._step.device_bytes + scratch)
+        allocator, tables = self._settled(), sum(group.table.nbytes for group in self._step.groups)
+        scratch = sum(x.nbytes for x in (*self._scratch.tensors, *self._step.tensors))
+        return memory.report(self._owners, allocator, tables, scratch)
 
     def tensors(self) -> list[Tensor]:
         """The device tensors that steps read and write. Those that a graph holds move only when the cache grows."""
@@ -416,7 +415,7 @@ class PagedQuantCache:
 
         self._step.end()
         with self._step.journal.change(undo):
-            reopening.write(parts, reopening.ring_contents(kept[-1]) if parts else ())
+            reopening.write(parts, kept[-1].tokens if parts else ())
             self._allocator.truncate(sequence, length, kept)
 
     def _export(self, call: str, seq: int) -> saved.SavedSequence:
@@ -473,7 +472,7 @@ class PagedQuantCache:
             OSError: If the file cannot be written. One that was there stays as it was.
             StepError: If a step is unfinished.
         """
-        saved.write(self._export("save", seq), path)
+        files.write(saved.to_tensors(self._export("save", seq)), path, saved.SEQUENCE)
 
     def load(self, path: FilePath) -> int:
         """Read a saved sequence, as a new sequence.
@@ -506,14 +505,8 @@ class PagedQuantCache:
         self._step.require_finished("grow")
         shape = self._allocator.shape
         longest = max((sequence.length for sequence in self._allocator.sequences.values()), default=1)
-        sizes = {
-            "max_tokens": max_tokens,
-            "max_seqs": max_seqs,
-            "max_rollback": max_rollback,
-            "max_context": max_context,
-        }
-        unbudgeted = replace(shape, max_workers=CacheShape.max_workers, max_workspace=CacheShape.max_workspace)
-        self._resize(resized(unbudgeted, longest, **sizes))
+        shape = replace(shape, max_workers=CacheShape.max_workers, max_workspace=CacheShape.max_workspace)  # no budget
+        self._resize(resized(shape, longest, max_tokens, max_seqs, max_context, max_rollback))
 
     def _resize(self, shape: CacheShape) -> None:
         """A layer is sound with tensors that are larger than the shape says, so those move before the commit."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from array import array
 from hashlib import sha256
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from kvquant.cache.allocator import Allocator
 from kvquant.cache.sequences import MOST_REOPENED, NO_PAGE, NO_SLOT, PageList, Sequence
 from kvquant.format import checks
 from kvquant.format.layout import PAGE
+from kvquant.format.sizes import first_seen_page
 
 Salt = str | bytes | int | None
 Names = tuple[bytes, ...]
@@ -93,10 +95,7 @@ def publish(allocator: Allocator, sequence: Sequence, salt: bytes | None, names:
 
 def _starts_of_runs(pages: list[int]) -> list[int]:
     """For each prefix of `pages`, the empty one included, where its last unbroken run starts."""
-    starts = [0]
-    for end, page in enumerate(pages, 1):
-        starts.append(end if page == NO_PAGE else starts[-1])
-    return starts
+    return list(accumulate((end if page == NO_PAGE else 0 for end, page in enumerate(pages, 1)), max, initial=0))
 
 
 def find(allocator: Allocator, tokens: memoryview, salt: bytes | None) -> Sequence:
@@ -106,7 +105,7 @@ def find(allocator: Allocator, tokens: memoryview, salt: bytes | None) -> Sequen
     found = [[pool.named.get(name, NO_PAGE) for name in names] for pool in allocator.pools]
     runs = [_starts_of_runs(pages) for pages in found]
     count = len(names)
-    while any(run[count] > _first_needed(count, window) for run, window in zip(runs, windows, strict=True)):
+    while any(run[count] > first_seen_page(count * PAGE, window) for run, window in zip(runs, windows, strict=True)):
         count -= 1
     lists = []
     for pages, run, window in zip(found, runs, windows, strict=True):
@@ -115,7 +114,3 @@ def find(allocator: Allocator, tokens: memoryview, salt: bytes | None) -> Sequen
     names, known = names[:count], allocator.reopened
     reopened = tuple(known[name] for name in names if name in known)[-MOST_REOPENED:] if known else ()
     return Sequence(NO_SLOT, lists, count * PAGE, floor=count, reopened=reopened, salt=salt, names=names)
-
-
-def _first_needed(pages: int, window: int | None) -> int:
-    return 0 if window is None else max(0, pages * PAGE - window) // PAGE

@@ -21,11 +21,6 @@ def ring_parts(sequence: Sequence, length: int, layers: Many[Layer]) -> list[Ten
     return tokens + [ring[:, half, RING : RING + count // SAMPLE_STRIDE] for ring in rings]
 
 
-def ring_contents(page: ReopenedPage) -> list[Tensor]:
-    """What belongs in `ring_parts`. The queries are gone, and count as zero."""
-    return [*page.tokens, *(x.new_zeros(()) for x in page.tokens)]
-
-
 def reopens_page(sequence: Sequence, length: int) -> bool:
     return bool(length % PAGE) and sequence.ring_floor > length // PAGE
 
@@ -51,6 +46,7 @@ def after_truncation(sequence: Sequence, length: int, layers: Many[Layer]) -> tu
     return (*others, ReopenedPage(length, tuple(tokens)))
 
 
-def write(parts: list[Tensor], tokens: Many[Tensor]) -> None:
-    for part, x in zip(parts, tokens, strict=False):
-        part.copy_(x)
+def write(parts: list[Tensor], contents: Many[Tensor]) -> None:
+    """A part that `contents` lacks is zeroed, as the queries of a reopened page are."""
+    for index, part in enumerate(parts):
+        part.copy_(contents[index] if index < len(contents) else part.new_zeros(()))

@@ -17,7 +17,7 @@ from kvquant.cache.layer import Layer
 from kvquant.cache.sequences import NO_SLOT, PageList, ReopenedPage, Sequence
 from kvquant.format import checks
 from kvquant.format.layout import PAGE, RING, RING_ROWS, SAMPLES
-from kvquant.format.sizes import CacheShape, pages_for
+from kvquant.format.sizes import CacheShape, first_seen_page, pages_for
 from kvquant.kernels.reference.tokens import ring_slots, sample_slots
 from kvquant.ops.devices import to_device
 
@@ -82,8 +82,7 @@ class SavedSequence:
             sound &= (recent.dtype, recent.shape) == (dtype, layer.ring_shape(1)[1:])
             if sound:
                 first = firsts.setdefault(layer.window, self.length // PAGE - len(pages))
-                latest = max(0, self.length - (layer.window or self.length)) // PAGE
-                sound = first == self.length // PAGE - len(pages) and 0 <= first <= latest
+                sound = 0 <= first == self.length // PAGE - len(pages) <= first_seen_page(self.length, layer.window)
         if not sound:
             raise ValueError(f"{name} is damaged: its tensors do not fit its length of {self.length} tokens")
         lists = [PageList(firsts[window]) for window in shape.windows]
@@ -109,10 +108,6 @@ def to_tensors(saved: SavedSequence) -> dict[str, Tensor]:
         for i, tokens in enumerate(zip(*(page.tokens for page in saved.reopened), strict=True)):
             tensors[f"cut.{i}"] = torch.cat(tokens, 2)
     return tensors
-
-
-def write(saved: SavedSequence, path: FilePath) -> None:
-    files.write(to_tensors(saved), path, SEQUENCE)
 
 
 def _read_reopened(tensors: dict[str, Tensor], layers: range, length: int) -> tuple[ReopenedPage, ...]:

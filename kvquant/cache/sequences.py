@@ -58,8 +58,6 @@ class Sequence:
 class Snapshot:
     """A sequence as it is now. Taking one costs no time per page, because no call changes a full page's entry."""
 
-    __slots__ = "_fields", "_lists", "sequence"
-
     def __init__(self, sequence: Sequence) -> None:
         page = sequence.length // PAGE
         self.sequence, self._fields = sequence, (sequence.length, sequence.floor, sequence.reopened, sequence.names)

@@ -2,22 +2,84 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from kvquant.cache import allocator, backups
+from kvquant.cache import allocator
 from kvquant.cache.allocator import Allocator, Growth
 from kvquant.cache.journal import Journal
 from kvquant.cache.sequences import Sequence
 from kvquant.cache.tables import PageTables
 from kvquant.format.errors import StepError
+from kvquant.format.layout import PAGE, RING, ROLLBACK
+from kvquant.format.sizes import pages_for
 from kvquant.kernels.planning import Sequences
 from kvquant.ops import devices
-from kvquant.ops.group import PENDING, GroupLayer, LayerGroup
+from kvquant.ops.group import PENDING, GroupLayer, KVSource, LayerGroup
+
+
+class Backup(NamedTuple):
+    """Rows that a long step overwrites. Those on the cache's device have an index, and the others are a single row."""
+
+    source: KVSource
+    target: Tensor
+    rows: Tensor | None
+    contents: Tensor
+
+    def restore(self) -> None:
+        if self.rows is None:
+            self.target.copy_(self.contents)
+        else:
+            self.target.index_copy_(0, self.rows, self.contents)
+
+
+def _slots_at_risk(growth: Growth) -> list[int]:
+    """A short step's tokens fit the ring's spare slots. A long one may reach tokens that the ring still has to hold."""
+    if growth.tokens - len(growth.counts) < ROLLBACK:  # no count can be above it
+        return []
+    slots = []
+    for sequence, length, end in zip(growth.sequences, growth.lengths, growth.ends, strict=True):
+        oldest = max(sequence.floor, pages_for(length - RING)) * PAGE
+        if end - length > ROLLBACK and oldest < min(length, end - RING):
+            slots.append(sequence.slot)
+    return slots
+
+
+def _off_the_device(tensors: list[Tensor]) -> list[Tensor]:
+    """Copies in host memory, or in a temporary file if that is the device's memory."""
+    if not tensors[0].is_cpu:
+        return [x.to("cpu", non_blocking=True) for x in tensors]
+    with tempfile.TemporaryFile() as file:
+        for x in tensors:
+            file.write(x.view(torch.uint8).numpy().data)
+        file.flush()
+        pieces = torch.from_numpy(np.memmap(file, np.uint8, "r+")).split([x.nbytes for x in tensors])
+    return [piece.view(x.dtype).view(x.shape) for piece, x in zip(pieces, tensors, strict=True)]
+
+
+def back_up(growth: Growth, reused: list[list[int]], groups: list[LayerGroup]) -> list[Backup]:
+    """`reused` are each pool's pages that a window dropped and the step took again."""
+    targets = []
+    if slots := _slots_at_risk(growth):
+        targets.append((slots, [(x, x.storage.recent) for group in groups for x in group.sources]))
+    for group, pages in zip(groups, reused, strict=False):
+        if pages:
+            targets.append((pages, [(x, x.storage.pages) for x in group.sources]))
+    if targets and groups[0].scratch.fixed:  # a budget has no room for copies
+        single = [(source, x[number]) for numbers, tensors in targets for source, x in tensors for number in numbers]
+        copies = _off_the_device([row for _, row in single])
+        return [Backup(source, row, None, copy) for (source, row), copy in zip(single, copies, strict=True)]
+    backups = []
+    for numbers, tensors in targets:
+        rows = devices.to_device(numbers, tensors[0][1].device)
+        backups += [Backup(source, tensor, rows, tensor[rows]) for source, tensor in tensors]
+    return backups
 
 
 class Unchecked(NamedTuple):
@@ -37,7 +99,7 @@ class Step:
         self.journal = Journal(self.tables.rebuild)
         self.graphed = False  # whether a graph may hold the addresses of today's tensors
         self._retired: list[Tensor] = []
-        self.backups: list[backups.Backup] = []
+        self.backups: list[Backup] = []
         self._growth = owner.plan_growth([], [], append=True)
         self._held = False
         self._attempted: set[GroupLayer] = set()
@@ -125,14 +187,14 @@ class Step:
         floors = [sequence.floor for sequence in growth.sequences]
         with self.journal.change(partial(self._undo, growth, floors, [])):
             reused = self.allocator.grow(growth)
-            self.backups, self._attempted = backups.back_up(growth, reused, self.groups), set()
+            self.backups, self._attempted = back_up(growth, reused, self.groups), set()
             slots = [sequence.slot for sequence in growth.sequences]
             sequences = Sequences(slots, growth.lengths, growth.counts, floors, self.tables.update(growth) or slots)
             for group in self.groups:
                 group.begin(sequences, append=append, max_rows=self.tables.max_rows, replayable=graph)
             self._growth, self._held, self.graphed = growth, hold or graph, self.graphed or graph
 
-    def _undo(self, growth: Growth, floors: list[int], copies: list[backups.Backup]) -> None:
+    def _undo(self, growth: Growth, floors: list[int], copies: list[Backup]) -> None:
         allocator.shrink(growth, floors)
         for copy in copies:
             copy.restore()
@@ -163,8 +225,10 @@ class Step:
             self.graphed = False
 
     @property
-    def device_bytes(self) -> int:
-        return sum(copy.device_bytes for copy in self.backups) + sum(plan.nbytes for plan in self._retired)
+    def tensors(self) -> list[Tensor]:
+        """Those on the cache's device."""
+        copies = [copy.contents for copy in self.backups if copy.rows is not None]
+        return [*(group.plan.tensor for group in self.groups), *self._retired, *copies]
 
     def call[T](self, method: Callable[..., T], layer: GroupLayer, *arguments: Any) -> T:
         """A group's `attend` or `store`, with the backups that it may need or free."""

@@ -43,6 +43,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
+def first_seen_page(length: int, window: int | None) -> int:
+    """The first that a sequence of this length needs."""
+    return 0 if window is None else max(0, length - window) // PAGE
+
+
 class LayerShape(NamedTuple):
     kv_heads: int
     record: Record
@@ -104,7 +109,7 @@ class CacheShape:
 
     def first_kept_page(self, length: int, window: int | None) -> int:
         """Earlier pages are out of reach, even after a rollback."""
-        return 0 if window is None else max(0, length - window - self.max_rollback) // PAGE
+        return first_seen_page(length - self.max_rollback, window)
 
     def ring_bytes(self) -> int:
         """One sequence's recent tokens and sampled queries, in all layers."""

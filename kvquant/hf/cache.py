@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import Cache
-from transformers.cache_utils import CacheLayerMixin
 
 from kvquant.cache.memory import MemoryReport
 from kvquant.cache.static import StaticDecode, static_tensor
@@ -50,7 +49,7 @@ class QuantCache(Cache):
         self.traceable = False  # whether a decode step needs nothing but the kernels
         self.on_device = False  # whether static decoding is under way, of whose steps the pools do not know
         self.preparing = False  # while `generate` prepares a step's inputs
-        self._static: StaticDecode | None = None
+        self.static: Any = None  # the StaticDecode, once there is one
         self._static_sizes: list[Any] = []
         self._warned: set[str] = set()
         self._unsound = False  # set while the pools and layers are changed, so that it stays set if that stops short
@@ -69,10 +68,6 @@ class QuantCache(Cache):
         return {layer.number: layer for layer in self.layers if isinstance(layer, QuantLayer)} | self.sharing
 
     @property
-    def all_quantized(self) -> bool:
-        return all(isinstance(x, QuantLayer) for x in self.layers if isinstance(x, CacheLayerMixin))
-
-    @property
     def stock(self) -> list[Any]:
         """The layers with state that transformers keeps."""
         return [layer for layer in self.layers if type(layer) is not QuantLayer]
@@ -80,11 +75,6 @@ class QuantCache(Cache):
     @property
     def pools(self) -> list[BatchPool]:
         return list(dict.fromkeys(layer.pool for layer in self.layers if isinstance(layer, QuantLayer)))
-
-    @property
-    def static(self) -> StaticDecode:
-        assert self._static is not None, "only a cache that is on the device has one"
-        return self._static
 
     @property
     def fused_calls(self) -> int:
@@ -139,7 +129,7 @@ class QuantCache(Cache):
         sizes = [(x.paged, batch, x.paged.max_seqs, x.paged.max_tokens, x.rollback) for x in pools]
         if sizes != self._static_sizes:
             self.shown = static_tensor((batch, self.bound), torch.bool, pools[0].paged.device)
-            self._static, self._static_sizes = StaticDecode([pool.paged for pool in pools], batch), sizes
+            self.static, self._static_sizes = StaticDecode([pool.paged for pool in pools], batch), sizes
         self.shown.fill_(True)[:, :position] = torch.from_numpy(pools[0].real)
         # Forks may leave a window's pool too few pages.
         self.on_device = self.static.start([pool.rows for pool in pools], position, self.bound)
@@ -176,7 +166,7 @@ class QuantCache(Cache):
             return layer.update(key_states, value_states, *args, **kwargs)
         if isinstance(layer, QuantLayer) and not (current.decodes or layer.pool.rows):
             if not layer.pool.can_reuse(value_states):
-                self._static, self._static_sizes = None, []  # it would keep the old tensors beside the new ones
+                self.static, self._static_sizes = None, []  # it would keep the old tensors beside the new ones
             if why := _obstacle(key_states, value_states):
                 self.warn(f"layers with {why} fit no page and stay unquantized")
                 self.unquantize(layer.pool)

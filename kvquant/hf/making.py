@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from typing import Any
 
 import torch
@@ -25,13 +26,8 @@ _OURS = {
 
 
 def layer_devices(decoder: Any) -> dict[int, torch.device]:
-    modules = (module for module in decoder.modules() if isinstance(getattr(module, "layer_idx", None), int))
-    return {
-        module.layer_idx: weight.device
-        for module in modules
-        for weight in [next(module.parameters(), None)]
-        if weight is not None
-    }
+    modules = [module for module in decoder.modules() if isinstance(getattr(module, "layer_idx", None), int)]
+    return {module.layer_idx: weight.device for module in modules for weight in islice(module.parameters(), 1)}
 
 
 def _shapes(config: Any) -> dict[int, tuple[int, int]]:
@@ -82,9 +78,9 @@ def make_cache(
         NotImplementedError: If the kernels can serve none of the model's layers.
     """
     model = unwrapped(model)
-    config = model.config.get_text_config(decoder=True)
+    config, refusal = model.config.get_text_config(decoder=True), f"kvquant cannot serve {type(model).__name__}"
     if obstacle := _obstacle(model, config):
-        raise NotImplementedError(f"kvquant cannot serve {type(model).__name__}: {obstacle}")
+        raise NotImplementedError(f"{refusal}: {obstacle}")
     if max_cache_len is not None:
         max_cache_len = checks.whole("max_cache_len", max_cache_len, 1, checks.MAX_CONTEXT)
     layers = DynamicCache(config=model.config).layers  # transformers chooses each layer's kind
@@ -100,9 +96,7 @@ def make_cache(
                 sharing[number] = QuantLayer(number, layers[kv_source].pool, own_format, None, layers[kv_source])
         elif type(own) in _OURS:
             if not attends:
-                raise NotImplementedError(
-                    f"kvquant cannot serve {type(model).__name__}: it keeps state outside the cache"
-                )
+                raise NotImplementedError(f"{refusal}: it keeps state outside the cache")
             window = getattr(own, "sliding_window", None)
             pool = BatchPool(window, aligned and window is not None, max_cache_len, backend)
             pool = pools.setdefault((devices.get(number), window, aligned, shapes.get(number)), pool)
@@ -110,7 +104,7 @@ def make_cache(
         elif isinstance(own, stock.DynamicLayer):
             others.append(number)
     if not pools:
-        raise NotImplementedError(f"kvquant cannot serve {type(model).__name__}: it has no plain attention layer")
+        raise NotImplementedError(f"{refusal}: it has no plain attention layer")
     cache = QuantCache(layers, sharing, max_cache_len, wrappers.wrap(model))
     if others:
         cache.warn(f"layers {others} keep other state beside their keys, and stay unquantized")

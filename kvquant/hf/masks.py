@@ -10,12 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers.masking_utils import (
-    causal_mask_function,
-    chunked_causal_mask_function,
-    sdpa_mask,
-    sliding_window_causal_mask_function,
-)
+from transformers import masking_utils as stock
 
 from kvquant.hf.lazy import LazyTensor, plain, source_of
 
@@ -44,7 +39,7 @@ class Mask:
         self._causal: dict[tuple[int | None, bool], bool] = {}
 
     def build(self, **changes: Any) -> Tensor:
-        return sdpa_mask(
+        return stock.sdpa_mask(
             **self._arguments | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False} | changes
         )
 
@@ -65,7 +60,7 @@ class Mask:
     @cached_property
     def for_sdpa(self) -> Tensor | None:
         """None where SDPA's own causal flag will do, which spares a prompt the quadratic mask."""
-        return sdpa_mask(**self._arguments)
+        return stock.sdpa_mask(**self._arguments)
 
     @cached_property
     def real(self) -> Real | None:
@@ -74,18 +69,18 @@ class Mask:
 
     def _causal_function(self, window: int | None, aligned: bool) -> Any:
         if window is None:
-            return causal_mask_function
+            return stock.causal_mask_function
         if not aligned:
-            return sliding_window_causal_mask_function(window)
+            return stock.sliding_window_causal_mask_function(window)
         real = np.ones((self._arguments["batch_size"], 1), bool) if self.real is None else self.real
         left_padding = torch.from_numpy((real.cumsum(1) == 0).sum(1))
-        return chunked_causal_mask_function(window, left_padding.to(self._arguments.get("device", "cpu")))
+        return stock.chunked_causal_mask_function(window, left_padding.to(self._arguments.get("device", "cpu")))
 
     def is_causal(self, window: int | None, aligned: bool) -> bool:
         """Within a sliding window, or within fixed chunks that start at each row's first token."""
         if (window, aligned) not in self._causal:
             expected = self._causal_function(window, aligned)
-            same = _same_closure(self._arguments.get("mask_function", causal_mask_function), expected)
+            same = _same_closure(self._arguments.get("mask_function", stock.causal_mask_function), expected)
             same = same or torch.equal(self.build(), self.build(mask_function=expected, use_vmap=False))
             self._causal[window, aligned] = same
         return self._causal[window, aligned]

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from transformers.cache_utils import CacheLayerMixin
 
 from kvquant.hf import attention, masks
 from kvquant.hf.cache import CACHES, QuantCache
@@ -94,16 +95,18 @@ class _NoGradient(torch.autograd.Function):
 
 
 class ForwardPass:
-    def __init__(self, cache: QuantCache, decodes: bool) -> None:
-        self._cache, self.decodes, self._opaque = cache, decodes, decodes and not cache.on_device
+    def __init__(self, cache: QuantCache, like: Any) -> None:
+        """Given its input, `like`, it takes the decode form."""
+        self._cache, self._like, self.decodes = cache, like, like is not None
+        self._opaque = self.decodes and not cache.on_device
         self._new: dict[QuantLayer, tuple[Tensor, Tensor]] = {}  # keys and values that attention has not yet taken
         self._queries: dict[QuantLayer, Tensor] = {}  # of the layers whose keys others read
         self._updated: QuantLayer | None = None  # the layer whose keys the next attention call is about
         self._served, self._dense = 0, False
 
-    def run(self, forward: Callable[[], Any], like: Any, mask: Any) -> Any:
-        """A pass that fails anywhere is undone. The decode form needs its input, and its 2D mask if it has one."""
-        cache = self._cache
+    def run(self, forward: Callable[[], Any], mask: Any) -> Any:
+        """A pass that fails anywhere is undone."""
+        cache, like = self._cache, self._like
         if self._opaque:
             self.position = torch.ops.kvquant_hf.begin(cache.handle, mask, like.shape[0]).to(like.device)
         elif self.decodes:
@@ -120,14 +123,18 @@ class ForwardPass:
             raise
         cache.leave_pass()
         if not self.decodes:
-            cache.traceable = cache.all_quantized and not self._dense and cache.observer is None
-        torch.ops.kvquant_hf.keep(cache.handle) if self._opaque else cache.keep_pass()
+            unquantized = [x for x in cache.stock if isinstance(x, CacheLayerMixin) and not isinstance(x, QuantLayer)]
+            cache.traceable = not (unquantized or self._dense) and cache.observer is None
+        if self._opaque:
+            torch.ops.kvquant_hf.keep(cache.handle)
+        else:
+            cache.keep_pass()
         return result
 
     def update(self, layer: QuantLayer | None, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Hold a layer's new keys and values. What it returns stands for all of that layer's."""
         self._updated, (batch, heads, tokens, head_dim) = layer, k.shape
-        if layer is None:
+        if layer is None:  # it is not quantized
             return k, v
         if layer.added:
             raise NotImplementedError("kvquant cannot serve a model that updates a layer twice in one forward pass")

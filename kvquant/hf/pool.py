@@ -73,7 +73,7 @@ class BatchPool:
         shapes = [(x.shape[0], x.shape[1], x.shape[-1], x.dtype, x.device) for x in (recent, like)]
         return shapes[0] == shapes[1]
 
-    def allocate(self, real: Real, like: Tensor) -> PagedQuantCache:
+    def allocate(self, real: Real, like: Tensor) -> None:
         """Room for the `real` positions of values `like` [batch, KV heads, tokens, head_dim]."""
         batch, heads, _, head_dim = like.shape
         self._context = self._context_for(real.shape[1])
@@ -94,7 +94,6 @@ class BatchPool:
             device=like.device,
             backend=self._backend,
         )
-        return self.cache
 
     def begin(self, real: Real, like: Tensor | None = None, hides_tokens: bool = False) -> None:
         """Start a step whose positions are `real` or padding. The first step needs its values."""
@@ -102,20 +101,18 @@ class BatchPool:
             assert like is not None
             self.allocate(real, like)
             self.rows, self.real = [self.paged.add_sequence() for _ in real], real[:, :0]
-        batch, counts, positions = len(real), real.sum(1).tolist(), self.real.shape[1] + real.shape[1]
-        if positions > self._context:
+        counts = {seq: count for seq, count in zip(self.rows, real.sum(1).tolist(), strict=True) if count}
+        if (positions := self.real.shape[1] + real.shape[1]) > self._context:
             context = self._context_for(positions)
             self.paged.grow(max_context=context)
             self._context = context
         while True:
             try:
-                self.paged.begin_step(
-                    {x: count for x, count in zip(self.rows, counts, strict=True) if count}, hold=True
-                )
+                self.paged.begin_step(counts, hold=True)
                 break
             except OutOfPagesError:
                 size = self.paged.max_tokens
-                self.paged.grow(max_tokens=size + max(size // GROWTH, sum(counts) + PAGE * batch))
+                self.paged.grow(max_tokens=size + max(size // GROWTH, sum(counts.values()) + PAGE * len(real)))
         packed = None if real.all() else torch.from_numpy(np.flatnonzero(real)).to(self.paged.device)
         self.new = NewTokens(real, packed, self.obstacle(real, hides_tokens))
 

@@ -56,9 +56,7 @@ def _joined(layers: list[SavedSequence]) -> SavedSequence:
         layout=layers[0].layout | lists | {"num_layers": len(layers)},
         pages=[x.pages[0] for x in layers],
         recent=[x.recent[0] for x in layers],
-        reopened=tuple(
-            ReopenedPage(reopened[0].length, tuple(page.tokens[0] for page in reopened)) for reopened in alike
-        ),
+        reopened=tuple(ReopenedPage(pages[0].length, tuple(x.tokens[0] for x in pages)) for pages in alike),
     )
 
 
@@ -71,7 +69,7 @@ def save_cache(model: Any, cache: QuantCache, path: FilePath) -> None:
     model = unwrapped(model)
     if not isinstance(cache, QuantCache):
         raise TypeError(f"cache must be what make_cache returned, got {type(cache).__name__}")
-    if cache.model != wrappers.wrap(model):
+    if not wrappers.is_for(cache, model):
         raise ValueError("cache must be what make_cache returned for this model, got another model's")
     with cache.on_host():
         cache.require_sound()
@@ -108,16 +106,13 @@ def _sequences(tensors: dict[str, Tensor]) -> dict[tuple[int, int], SavedSequenc
 
 def _restore_states(cache: QuantCache, about: Any, tensors: dict[str, Tensor], devices: Any, positions: int) -> None:
     """Another release of transformers may have written them. Newer ones count a recurrent layer's positions."""
-    fields: dict[int, dict[str, Tensor]] = defaultdict(dict)
-    for key in tensors if "states" not in about else ():
-        if key.startswith("state."):
-            _, number, name = key.split(".", 2)
-            fields[int(number)][name] = tensors[key].to(devices[int(number)], copy=True)
+    fields = [key for key in tensors if key.startswith("state.")]
     for index, layer in enumerate(cache.layers):
-        if index in fields:
-            states.restore(layer, fields[index], positions)
-        elif str(index) in about.get("states", ()):
-            vars(layer).update(states.from_version_1(about["states"][str(index)], tensors, devices[index]))
+        if "states" in about:
+            vars(layer).update(states.from_version_1(about["states"].get(str(index), []), tensors, devices[index]))
+        elif keys := [key for key in fields if key.startswith(f"state.{index}.")]:
+            own = {key.split(".", 2)[2]: tensors[key].to(devices[index], copy=True) for key in keys}
+            states.restore(layer, own, positions)
         if hasattr(layer, "cumulative_length_linear"):
             layer.cumulative_length_linear = torch.tensor(positions, device=getattr(layer, "device", None))
     for name in about.get("model_state", ()):
@@ -150,7 +145,7 @@ def load_cache(
     with cache.on_host():
         for pool in cache.pools:
             owners = _owners(cache, pool)
-            if str(owners[0].number) not in about["formats"]:
+            if str(first := owners[0].number) not in about["formats"]:
                 cache.unquantize(pool)
                 continue
             with files.reporting_damage(path):
@@ -158,10 +153,8 @@ def load_cache(
                 heads, _, _, head_dim = rows[0].recent[0].shape
             if about["drafts"]:
                 pool.allow_drafts()
-            paged = pool.allocate(
-                real, rows[0].recent[0].new_empty(len(real), heads, 0, head_dim, device=devices[owners[0].number])
-            )
-            pool.rows, pool.real = [paged.restore(row) for row in rows], real
+            pool.allocate(real, rows[0].recent[0].new_empty(len(real), heads, 0, head_dim, device=devices[first]))
+            pool.rows, pool.real = [pool.paged.restore(row) for row in rows], real
         with files.reporting_damage(path):
             _restore_states(cache, about, tensors, devices, real.shape[1])
         cache.traceable = bool(about["traceable"])

@@ -14,7 +14,7 @@ import threading
 import uuid
 import warnings
 from collections.abc import Callable
-from functools import cache, partial, update_wrapper, wraps
+from functools import partial, update_wrapper, wraps
 from typing import Any
 
 import torch
@@ -71,14 +71,13 @@ AttentionInterface.register(NAME, _attention)
 AttentionMaskInterface.register(NAME, _mask)
 
 
-@cache
-def _keyword_of(forward: Any) -> str:
-    return "cache" if "cache" in inspect.signature(forward).parameters else "past_key_values"
-
-
 def cache_keyword(model: Any) -> str:
     """Newer transformers renames `past_key_values` to `cache`, and warns of the old name."""
-    return _keyword_of(type(model).forward)
+    return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
+
+
+def is_for(cache: QuantCache, model: Any) -> bool:
+    return hasattr(model, "_kvquant_tag") and model._kvquant_tag.name == cache.model
 
 
 def _state_holders(model: Any) -> dict[str, Any]:
@@ -93,16 +92,13 @@ def _hand_back_state(model: Any, cache: QuantCache) -> None:
 
 
 def _serve(model: Any, cache: QuantCache, forward: Callable[[], Any], like: Any, kwargs: dict[str, Any]) -> Any:
-    """Run one pass. Given its input, `like`, it takes the decode form."""
     if kwargs.get("position_ids") is None:  # or else `generate` has done it, and may have moved on
         _hand_back_state(model, cache)
     outer, config = _thread.serving, model.config.get_text_config(decoder=True)
     try:
         try:
             _thread.serving = config, cache, config._attn_implementation_internal == "eager"
-            result = passes.ForwardPass(cache, decodes=like is not None).run(
-                forward, like, kwargs.get("attention_mask")
-            )
+            result = passes.ForwardPass(cache, like).run(forward, kwargs.get("attention_mask"))
         finally:
             _thread.serving = outer
     finally:  # Ctrl-C may have come just before the line above
@@ -196,12 +192,11 @@ def _call(name: str, model: Any, method: Callable[..., Any], /, *args: Any, **kw
     given = [value for value in (*args, *kwargs.values()) if isinstance(value, QuantCache)]
     if not given:
         return method(*args, **kwargs)
-    tag, own_keyword = getattr(model, "_kvquant", (None, KEYWORDS[0]))
-    if tag is None or tag.name != given[0].model:
+    if not is_for(given[0], model):
         raise RuntimeError("this cache must be passed to a call of the model that make_cache was given")
     for keyword in KEYWORDS:
         if kwargs.get(keyword) is given[0]:
-            kwargs[own_keyword] = kwargs.pop(keyword)
+            kwargs[model._kvquant_keyword] = kwargs.pop(keyword)
     if name == "forward":
         return _forward(model, method, given[0], args, kwargs)
     return _HANDLERS[name](model, partial(method, *args), given[0], kwargs)
@@ -231,9 +226,9 @@ def wrap(model: Any) -> str:
     with _lock:
         _wrap_on_class(type(model.config.get_text_config(decoder=True)), "__getattribute__")
         modules = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-        tag = next((module._kvquant[0] for module in modules if hasattr(module, "_kvquant")), _Tag())
+        tag = next((module._kvquant_tag for module in modules if hasattr(module, "_kvquant_tag")), _Tag())
         for module in modules:
-            module._kvquant = tag, cache_keyword(module)
+            module._kvquant_tag, module._kvquant_keyword = tag, cache_keyword(module)
             for name in "forward", *_HANDLERS:
                 _wrap_on_class(type(module), name)
             # accelerate gives a module a `forward` of its own, which holds the class's from before.

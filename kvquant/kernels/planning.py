@@ -66,6 +66,11 @@ def tasks_of(count: Numbers) -> Numbers:
     return where(count <= SHORT_STEP, -(-count // TASK_TOKENS), 1)
 
 
+def task_tokens(longest: int) -> int:
+    """The rows that the kernels keep for each task, if no short count is above `longest`. 3 would be one more size."""
+    return longest if longest <= 2 else TASK_TOKENS
+
+
 def make_rows(
     sequences: Sequences, extent: Extent, *, decoding: bool = False, append: bool = True, max_rows: int = 1
 ) -> NDArray[np.int32]:

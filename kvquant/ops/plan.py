@@ -12,26 +12,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvquant.format import checks
-from kvquant.format.layout import (
-    HEADER,
-    PAGE,
-    PLAN_WIDTH,
-    SHORT_STEP,
-    TASK_TOKENS,
-    plan_rows,
-)
-from kvquant.format.sizes import workers_for
+from kvquant.format.layout import HEADER, PAGE, PLAN_WIDTH, SHORT_STEP, TASK_TOKENS, plan_rows
+from kvquant.format.sizes import first_seen_page, workers_for
 from kvquant.kernels import backends, operations, planning
 from kvquant.kernels.calls import Batch, Chunk, Extent, Schedule, Storage
 from kvquant.kernels.planning import Sequences
 from kvquant.kernels.reference.tokens import read_plan
 from kvquant.kernels.settings import Settings
 from kvquant.ops import devices, inputs, storage
-
-
-def _task_tokens(longest: int) -> int:
-    """The rows that the kernels keep for each task, if no short count is above `longest`. 3 would be one more size."""
-    return longest if longest <= 2 else TASK_TOKENS
 
 
 class Plan:
@@ -123,8 +111,8 @@ class Plan:
             self.task_tokens, self.has_chunks, self.tasks, self.chunks = 1, False, len(count), ()
             return
         short, tasks = count <= SHORT_STEP, planning.tasks_of(count)
-        self.task_tokens, self.has_chunks = _task_tokens(int(count.max(initial=0, where=short))), not short.all()
-        self.tasks, self.chunks = int(tasks.sum()), ()
+        self.task_tokens = planning.task_tokens(int(count.max(initial=0, where=short)))
+        self.has_chunks, self.tasks, self.chunks = not short.all(), int(tasks.sum()), ()
         if self.has_chunks and self.append:
             columns = np.stack([tasks.cumsum() - tasks, length, count, count.cumsum() - count], 1)
             self.chunks = list(map(Chunk._make, columns[~short].tolist()))
@@ -135,7 +123,7 @@ class Plan:
         self.tokens, self.append, self.decoding = 0, True, batch.max_count == 1
         if known is None or self.decoding:
             most = min(batch.max_count, SHORT_STEP)
-            self.task_tokens, self.has_chunks = _task_tokens(most), batch.max_count > SHORT_STEP
+            self.task_tokens, self.has_chunks = planning.task_tokens(most), batch.max_count > SHORT_STEP
             self.tasks, self.chunks = len(batch.slots) * -(-most // TASK_TOKENS), ()
             self._exact = False
         else:
@@ -288,7 +276,7 @@ def check_tables(layer: Storage, plan: Plan) -> None:
                 f"slot {entry.slot} must stay within the table's {width} pages ({width * PAGE} tokens),"
                 f" got {end} tokens"
             )
-        oldest_kept = 0 if window is None else (end - window) // PAGE
+        oldest_kept = first_seen_page(end, window)
         for index, page in enumerate(table[entry.table_row, entry.first_page : end // PAGE].tolist(), entry.first_page):
             if index >= entry.paged and index < oldest_kept and page == -1:
                 continue

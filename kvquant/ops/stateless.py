@@ -15,11 +15,6 @@ from kvquant.ops import inputs, storage
 from kvquant.ops.plan import Plan
 
 
-def _checked_backend(layer: Storage, backend: str | None, plan: Plan) -> str:
-    plan.check_serves(layer)
-    return backends.choose(backend, layer.table.device)
-
-
 def attend(
     q: Tensor,
     k: Tensor | None,
@@ -53,7 +48,8 @@ def attend(
     Raises:
         ValueError: If a tensor's shape, dtype or device does not fit the layer and the plan.
     """
-    backend = _checked_backend(layer, backend, plan)
+    plan.check_serves(layer)
+    backend = backends.choose(backend, plan.tensor.device)
     plan.check_call("q", inputs.check_attention(q, k, v, layer.recent, None), k is not None)
     options = inputs.parse_options(q, plan.extent.window, plan.extent.aligned, scale, softcap, sinks, alibi_slopes)
     if out is not None:
@@ -78,9 +74,11 @@ def write_pages(layers: Sequence[Storage], plan: Plan, *, backend: str | None = 
     """
     if isinstance(layers, Storage) or not isinstance(layers, Sequence):
         raise TypeError(f"layers must be a list of the plan's layers, got {type(layers).__name__}")
-    names = [_checked_backend(layer, backend, plan) for layer in layers]
+    for layer in layers:
+        plan.check_serves(layer)
+    backend = backends.choose(backend, plan.tensor.device)
     for alike in operations.sort_alike(layers):
-        operations.page_writer(names[0], [layers[index] for index in alike], plan.schedule)()
+        operations.page_writer(backend, [layers[index] for index in alike], plan.schedule)()
 
 
 def store(
@@ -95,7 +93,8 @@ def store(
     Raises:
         ValueError: If a tensor's shape, dtype or device does not fit the layer and the plan.
     """
-    backend = _checked_backend(layer, backend, plan)
+    plan.check_serves(layer)
+    backend = backends.choose(backend, plan.tensor.device)
     plan.check_call("k", inputs.check_store(q, k, v, layer.recent, None), has_keys=True)
     operations.store(backend, Inputs(q, k, v), layer, plan.schedule)
 

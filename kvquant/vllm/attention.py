@@ -144,6 +144,7 @@ class Attention(AttentionImpl):
         called.add(self)
         self._profiled = True
         self.scratch(query.device)
+        _hold_as_a_later_chunk(query)
 
     def forward(
         self,
@@ -159,7 +160,6 @@ class Attention(AttentionImpl):
     ) -> Tensor:
         if attn_metadata is None:
             self._profile(query)
-            _hold_as_a_later_chunk(query)
             return output.zero_()
         steps = get_forward_context().attn_metadata
         group = self._group(steps)

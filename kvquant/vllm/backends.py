@@ -49,19 +49,8 @@ class _Backend(InBlocks):
 
     @classmethod
     def validate_configuration(cls, **layer: Any) -> list[str]:
+        """In place of the many `supports_` methods that vLLM's own asks."""
         return refusals.of_layer(layer)
-
-    @classmethod
-    def supports_sink(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_sliding_window(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_kv_connector(cls) -> bool:
-        return False
 
     @classmethod
     def supports_device_cpu_query_lens_mismatch(cls) -> bool:

@@ -6,7 +6,7 @@ import torch
 from harness import DEVICE, add, checked_step, contents, make_cache, qkv, run_python, same, snapshot, step, store
 
 from kvquant import OutOfPagesError, OutOfSequencesError, PagedQuantCache, StepError
-from kvquant.cache import backups
+from kvquant.cache import step as steps
 
 SHAPE = {"num_layers": 2, "num_kv_heads": 2, "head_dim": 64, "max_tokens": 256, "device": DEVICE}
 
@@ -183,7 +183,7 @@ def test_running_out_of_device_memory_in_begin_step_changes_nothing(monkeypatch)
     def fail(*args):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(backups, "back_up", fail)
+    monkeypatch.setattr(steps, "back_up", fail)
     with pytest.raises(torch.OutOfMemoryError):
         cache.begin_step({seq: 300})
     assert same(snapshot(cache), before)

@@ -18,6 +18,10 @@ from kvquant.cache import files, saved
 SHAPE = {"layers": 2, "heads": 1, "dim": 32, "window": [None, 90]}
 
 
+def write(sequence, path):
+    files.write(saved.to_tensors(sequence), path, saved.SEQUENCE)
+
+
 @pytest.fixture
 def cache():
     return make_cache("reference", ["int4", ("fp8", "int8")], **SHAPE)
@@ -138,7 +142,7 @@ def test_foreign_and_future_files_are_refused(cache, path):
 def test_a_file_that_contradicts_itself_is_refused(cache, path):
     good = saved.read(path, lambda sequence: None)
     for length, floor in (364, 4), (300, 0), (300, 5), (2**60, 2**54):
-        saved.write(saved.SavedSequence(good.layout, length, floor, good.pages, good.recent), path.with_name("bad"))
+        write(saved.SavedSequence(good.layout, length, floor, good.pages, good.recent), path.with_name("bad"))
         with pytest.raises(ValueError, match="is damaged"):
             cache.load(path.with_name("bad"))
 
@@ -274,6 +278,6 @@ def test_reopened_pages_that_do_not_fit_their_sequence_are_refused(cache, path):
     good = cache.offload(seq)
     (cut,) = good.reopened
     for cuts in (cut, cut), (cut._replace(length=124),), (cut._replace(tokens=[x.float() for x in cut.tokens]),):
-        saved.write(replace(good, reopened=cuts), path)
+        write(replace(good, reopened=cuts), path)
         with pytest.raises(ValueError, match="is damaged"):
             cache.load(path)
