@@ -41,7 +41,8 @@ def _shapes(config: Any) -> dict[int, tuple[int, int]]:
 def _obstacle(model: Any, config: Any) -> str | None:
     if model.config.is_encoder_decoder:
         return "it is an encoder-decoder, and kvquant serves decoder-only models"
-    if not model._can_set_attn_implementation():
+    layers = [module for module in model.modules() if hasattr(module, "layer_idx")]  # attention asks its config
+    if not model._can_set_attn_implementation() or (layers and not any(hasattr(x, "config") for x in layers)):
         return "its attention cannot be replaced"
     if not GenerationMixin._supports_default_dynamic_cache.__func__(type(model)):
         return "it needs a cache of its own kind"

@@ -158,7 +158,10 @@ def _generate(model: Any, call: Callable[..., Any], cache: QuantCache, kwargs: d
     _hand_back_state(model, cache)
     result = call(**kwargs)
     tokens = getattr(result, "sequences", result)
-    if isinstance(tokens, torch.Tensor) and cache.get_seq_length() < tokens.shape[-1] - 1:
+    if (
+        isinstance(tokens, torch.Tensor)
+        and cache.get_seq_length(min(cache.quantized, default=0)) < tokens.shape[-1] - 1
+    ):
         warnings.warn("kvquant: generate set this cache aside, so some of its steps ran unquantized", stacklevel=4)
     return result
 

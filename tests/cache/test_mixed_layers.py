@@ -29,9 +29,9 @@ def inputs(tokens):
     return [
         [
             torch.randn(tokens, heads, dim, device=DEVICE).half()
-            for heads in [q_heads] + [kv_heads] * 2 * (lender is None)
+            for heads in [q_heads] + [kv_heads] * 2 * (kv_source is None)
         ]
-        for q_heads, kv_heads, dim, lender in shapes
+        for q_heads, kv_heads, dim, kv_source in shapes
     ]
 
 
@@ -45,10 +45,10 @@ def test_every_layer_is_right_in_prompts_chunks_and_decoding(backend):
     seq = cache.add_sequence()
     for count in 126, 3, 130, 1:
         given, stored, length = inputs(count), [layer.read(seq) for layer in cache.layers], cache.length(seq)
-        for layer, out, past, lender in zip(
+        for layer, out, past, kv_source in zip(
             cache.layers, run(cache, {seq: count}, given), stored, LAYERS["reads_from"], strict=True
         ):
-            q, new = given[layer.index][0], given[layer.index if lender is None else lender][1:]
+            q, new = given[layer.index][0], given[layer.index if kv_source is None else kv_source][1:]
             k, v = (torch.cat(x) for x in zip(past, new, strict=True))
             want, _, spread = attention(q, k, v, window=layer.window, aligned=length if layer.index == 2 else None)
             least = max(digits_limit(backend, layer.format), 2 * worst_row_of_sdpa(q, k, v) * (count > 16))
@@ -85,7 +85,7 @@ def test_it_forks_truncates_saves_and_aborts(options, tmp_path):
         PagedQuantCache(3, 2, 32, max_tokens=1024).load(tmp_path / "file")
 
 
-def test_the_lender_may_reuse_its_buffers_and_either_may_only_store():
+def test_the_kv_source_may_reuse_its_buffers_and_either_may_only_store():
     caches, given = [mixed() for _ in range(2)], inputs(200)
     for cache in caches:
         cache.begin_step({cache.add_sequence(): 200})

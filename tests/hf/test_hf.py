@@ -234,7 +234,7 @@ def test_masks_of_the_callers_own():
     ("kind", "changes", "message"),
     [
         ("minimax", {"num_local_experts": 2, "num_experts_per_tok": 1}, "a cache of its own kind"),
-        ("recurrent_gemma", {"num_hidden_layers": 3, "lru_width": 64}, "state outside the cache"),
+        ("git", {"vision_config": {"num_hidden_layers": 1, "hidden_size": 24}}, "attention cannot be replaced"),
         ("mllama_text_model", {"cross_attention_layers": [1]}, "cross-attention"),
     ],
 )
@@ -243,6 +243,16 @@ def test_a_model_that_cannot_be_served_is_refused_at_once(kind, changes, message
     model = MllamaForCausalLM(config) if kind == "mllama_text_model" else AutoModelForCausalLM.from_config(config)
     with pytest.raises(NotImplementedError, match=message):
         make_cache(model)
+
+
+def test_recurrent_gemma_is_refused_at_once_or_served():
+    """Newer transformers keeps its recurrent state in the cache, and older in the model."""
+    model = tiny("recurrent_gemma", num_hidden_layers=3, lru_width=64)
+    if type(DynamicCache(config=model.config).layers[0]).__name__.startswith("Dynamic"):
+        with pytest.raises(NotImplementedError, match="state outside the cache"):
+            make_cache(model)
+    else:
+        assert_generates_like_eager(model, make_cache(model), tokens(1, 130))
 
 
 def test_a_layer_says_why_it_has_no_dense_keys():

@@ -58,9 +58,9 @@ def _as_pointer(x):
     return _on_host(x)
 
 
-def launch(kernel, *args):
+def launch(kernel, *args, **kwargs):
     args = tree_map(_as_pointer, args)
-    queue.submit(lambda: kernel(*args))
+    queue.submit(lambda: kernel(*args, **kwargs))
 
 
 def _flash(q, k, v, dropout_p=0.0, is_causal=False, return_debug_mask=False, *, scale=None):

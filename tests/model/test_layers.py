@@ -39,7 +39,7 @@ def test_a_chunk_is_not_a_window():
     assert (arguments["window"], arguments["attention_chunk"]) == ([None] * 4, [96, 96, 96, None])
 
 
-def test_lenders_are_positions_and_indices_are_the_models():
+def test_kv_sources_are_positions_and_indices_are_the_models():
     types = ["mamba", "attention", "mamba", "hybrid", "attention"]
     layers = read_architecture(config(None, 5, 4, 2, 256, layers_block_type=types, kv_source_layers=[0, 1, 2, 3, 1]))
     assert [(x.index, x.reads_from) for x in layers.layers] == [(1, None), (3, None), (4, 0)]

@@ -73,10 +73,10 @@ def test_the_triton_kernels_with_ngram_drafts_read_nothing_back_and_copy_no_ring
 
 
 def test_sinks_softcap_alibi_chunks_and_shared_keys(engine):
-    found = engine("options", (None, "lending"), 7)
-    assert {"sinks", "softcap", "alibi_slopes", "window", "chunk", "lender"} <= found["intact"]["ranks"][0].keys()
+    found = engine("options", (None, "shared keys"), 7)
+    assert {"sinks", "softcap", "alibi_slopes", "window", "chunk", "kv_source"} <= found["intact"]["ranks"][0].keys()
     assert_right(found["intact"])
-    assert_needed(found["lending"])
+    assert_needed(found["shared keys"])
 
 
 def test_layers_that_run_in_another_order_than_they_were_built(engine):
@@ -94,7 +94,7 @@ def test_skipped_layers_are_exact(engine, skipped, exact):
 
 def test_gemma_4(engine):
     found = engine("gemma4", new_tokens=7, kv_cache_memory_bytes=1 << 27, attention_backend="KVQUANT_FP8")["intact"]
-    assert found["ranks"][0]["lender"] > 0
+    assert found["ranks"][0]["kv_source"] > 0
     assert_right(found, 0.06)
 
 

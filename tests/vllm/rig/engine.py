@@ -47,7 +47,7 @@ def without(safeguard, llm):
             return build(self, common)._replace(ends=common.seq_lens_cpu_upper_bound)
 
         return mock.patch.object(metadata.MetadataBuilder, "build_for_cudagraph_capture", from_host)
-    if safeguard == "lending":
+    if safeguard == "shared keys":
         attend = operations.attend
 
         def write_at_once(backend, inputs, storage, schedule, options, request):

@@ -100,7 +100,7 @@ def forward(self, layer, q, k, v, kv_cache, step, output, **kwargs):
     options = self.options | {
         "window": self.window,
         "chunk": self.attention_chunk,
-        "lender": self.kv_source is not self or None,
+        "kv_source": self.kv_source is not self or None,
     }
     seen.update(name for name, value in options.items() if value is not None)
     seen[f"{self.name} as {self.kv_source.format}"] += 1
