@@ -110,7 +110,6 @@ class StaticDecode:
                 ids = _future_pages(pool, sequence.lists[index], sequence.length, sequence.length + steps, cycle)
                 step.groups[index].table[row, : len(ids)] = torch.tensor(ids, dtype=torch.int32)
                 lists.append(ids)
-        assert batch.marks is not None
         batch.ends.copy_(torch.tensor([1 - row.padding for row in rows]))  # once the position is added
         batch.slots.copy_(torch.tensor([x.slot for x in sequences]))
         batch.marks[batch.slots.long()] = torch.tensor([x.floor + 1 for x in sequences]).to(batch.marks)

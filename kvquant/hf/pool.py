@@ -95,10 +95,9 @@ class BatchPool:
             backend=self._backend,
         )
 
-    def begin(self, real: Real, like: Tensor | None = None, hides_tokens: bool = False) -> None:
+    def begin(self, real: Real, like: Any = None, hides_tokens: bool = False) -> None:
         """Start a step whose positions are `real` or padding. The first step needs its values."""
         if not self.rows:
-            assert like is not None
             self.allocate(real, like)
             self.rows, self.real = [self.paged.add_sequence() for _ in real], real[:, :0]
         counts = {seq: count for seq, count in zip(self.rows, real.sum(1).tolist(), strict=True) if count}

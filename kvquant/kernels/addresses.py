@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -68,3 +70,9 @@ def layout_of(x: object) -> tuple[object, ...] | None:
     if not isinstance(x, Tensor) or not (address := x.data_ptr()) or x.is_neg():
         return None
     return x.shape, x.stride(), x.dtype, x.get_device(), address % ALIGNMENT
+
+
+def place_of(x: Any) -> object:
+    """Equal for contiguous tensors that read the same memory in the same way, and for nothing else."""
+    layout = layout_of(x)
+    return (x.data_ptr(), layout) if layout and x.is_contiguous() else object()

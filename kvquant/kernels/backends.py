@@ -70,10 +70,10 @@ def attend(
     if batches:
         some_left, shortest = sum(map(len, batches)) < len(schedule.chunks), min(x[0].tokens for x in batches)
         the_rest = schedule._replace(has_chunks=some_left, longest=shortest - 1)
-        backend.attend(inputs, storage, the_rest, options, results)
+        backend.prepare(inputs, storage, the_rest, options, results)(*inputs, out)
         chunks.attend(backend, inputs, storage, schedule.plan, batches, options.scale, out, request.workspace)
-    else:
-        backend.attend(inputs, storage, schedule, options, results)
+    elif q.shape[0]:
+        backend.prepare(inputs, storage, schedule, options, results)(*inputs, out)
     if request.writes:
         backend.write(inputs, storage, schedule, counts=False)
     return out, lse

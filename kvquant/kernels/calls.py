@@ -60,7 +60,7 @@ class Batch(NamedTuple):
     starts: Tensor
     ends: Tensor
     slots: Tensor
-    marks: Tensor | None
+    marks: Any  # a tensor, or None
     num_slots: int
     padding_slot: int
     max_count: int
@@ -131,23 +131,12 @@ class Results(NamedTuple):
 Launch = Callable[..., None]  # of q, k, v and out
 
 
-def preparing_nothing(attend: Callable[..., None]) -> Callable[..., Launch]:
-    """A `prepare` for a back end whose calls take far longer than choosing how to run them."""
-
-    def prepare(inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, results: Results) -> Launch:
-        _, lse, scratch = results
-        return lambda q, k, v, out: attend(Inputs(q, k, v), storage, schedule, options, Results(out, lse, scratch))
-
-    return prepare
-
-
 class Backend(NamedTuple):
     """The module `launch` of each back end has these functions.
 
-    `attend(inputs, storage, schedule, options, results)` serves the short tasks, and the chunks if the schedule says
+    `prepare(inputs, storage, schedule, options, results)` returns a function of any q, k, v and out that are laid out
+    as these are, which have at least one row. It attends for the short tasks, and for the chunks if the schedule says
     so. It keeps the short tasks' tokens among the recent ones, clears the padding and counts the call.
-
-    `prepare`, with the same arguments, returns that call as a function of any q, k, v and out that are laid out alike.
 
     `write(inputs, storage, schedule, counts)` quantizes the pages that the step fills, and keeps every task's tokens.
     It follows all reads of the step, because a window's dropped page may be another sequence's new one.
@@ -161,7 +150,6 @@ class Backend(NamedTuple):
     `plan(plan, batch, extent)` fills a plan from tensors on its device, without waiting for them.
     """
 
-    attend: Callable[[Inputs, Storage, Schedule, Options, Results], None]
     prepare: Callable[[Inputs, Storage, Schedule, Options, Results], Launch]
     write: Callable[..., None]
     page_writer: Callable[[Sequence[Storage], Schedule], Callable[[], None]]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvquant.format.layout import record_layout
 from kvquant.kernels import backends, settings
-from kvquant.kernels.addresses import ALIGNMENT, is_aligned
+from kvquant.kernels.addresses import ALIGNMENT, is_aligned, plain_options
 from kvquant.kernels.calls import Batch, Extent, Inputs, Options, Request, Results, Schedule, Storage
 
 
@@ -36,10 +36,10 @@ def attend(
 def prepare(
     backend: str, inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, scratch: Tensor | None
 ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    """`attend` with nothing to request, in eager decode steps, for any q, k and v that have these ones' layout."""
+    """`attend` with nothing to request, in eager steps without a chunk, for any q, k and v of this layout."""
     like: Any = inputs.q
     results = Results(like.new_empty(0), None, scratch)
-    launch = backends.load(backend).prepare(inputs, storage, schedule, options, results)
+    launch = backends.load(backend).prepare(inputs, storage, schedule, plain_options(options), results)
 
     def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         launch(q, k, v, out := torch.empty_like(q, memory_format=torch.contiguous_format))

@@ -28,6 +28,7 @@ from kvquant.kernels.calls import Extent
 
 Numbers = Any  # an array with an entry for each task
 MOST_AHEAD = 32  # decode steps that are planned at once
+MOST_TASKS_AHEAD = 8192  # in all of them. A larger batch would gain nothing
 LONGEST = 2 * checks.MAX_CONTEXT  # a length that comes from a tensor is cut to this, so that no position overflows
 
 
@@ -136,7 +137,7 @@ class Lookahead:
             self._batch, self._coming, self._steps = batch, [], 1
             return None
         if not self._coming:
-            self._steps = min(2 * self._steps, MOST_AHEAD)
+            self._steps = min(2 * self._steps, MOST_AHEAD, MOST_TASKS_AHEAD // (len(sequences.slots) + 1) + 1)
             arrays = as_arrays(sequences)
             lengths = arrays.lengths + np.arange(self._steps, dtype=np.int32)[::-1, None]
             rows = make_rows(arrays._replace(lengths=lengths), self._extent, decoding=True, max_rows=max_rows)

@@ -102,7 +102,7 @@ class LayerGroup:
 
     def stop(self) -> None:
         """A graph replayed from here until the next step sees only padding."""
-        self.plan.fill(Sequences([], [], [], [], []))
+        self.plan.clear()
         self._start(waiting=0)
 
     def missing_call(self) -> str | None:
@@ -164,9 +164,8 @@ class LayerGroup:
 
     def _prepare(self, layer: GroupLayer, call: Inputs, given: dict[str, Any], request: Request, key: Any) -> Any:
         """Check a call, and return it as a function of q, k and v. With a `key`, later calls like it skip this."""
-        q, k, v = call
-        options, schedule, scratch = self.options(layer, q, k, v, given), self.plan.schedule, self.scratch
-        assert q is not None
+        q: Any = call.q
+        options, schedule, scratch = self.options(layer, q, call.k, call.v, given), self.plan.schedule, self.scratch
         if is_compiling():  # a scratch that appeared later would make it compile again
             partials, workspace = scratch.tensor if scratch.fixed else None, None
         else:
@@ -183,7 +182,8 @@ class LayerGroup:
         """`request` may ask for the log-sum-exp, or give `out`."""
         q: Any = call.q
         plan, (k, v) = self.plan, self._take_turn(layer, call.k, call.v)
-        key = None if is_compiling() or request or not plan.decoding else inputs.key_of(q, k, v, given)
+        key = None if is_compiling() or request or plan.has_chunks else inputs.key_of(q, k, v, given)
+        key = key and (key, plan.schedule[1:])  # all but the tensor
         last_key, launch = plan.prepared.get(layer, (None, None)) if key else (None, None)
         if launch is None or key != last_key:
             launch = self._prepare(layer, Inputs(q, k, v), given, request or Request(), key)

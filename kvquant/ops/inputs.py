@@ -116,4 +116,6 @@ def parse_options(
 def key_of(q: Any, k: Any, v: Any, options: dict[str, Any]) -> tuple[Any, ...] | None:
     """Equal for calls that differ only in their tensors' numbers and addresses. None unless they are plain."""
     layouts = addresses.layout_of(q), addresses.layout_of(k), addresses.layout_of(v)
-    return (layouts, options) if all(layouts) and {*map(type, options.values())} <= _PLAIN else None
+    if not {*map(type, options.values())} <= _PLAIN:
+        options = {name: x if type(x) in _PLAIN else addresses.place_of(x) for name, x in options.items()}
+    return (layouts, options) if all(layouts) else None

@@ -32,15 +32,18 @@ class Plan:
         self.num_slots = max_seqs  # the rings that it may name. `max_seqs` is the same for rows of the table
         self.tensor = devices.allocate((plan_rows(max_seqs), PLAN_WIDTH), torch.int32, device).zero_()
         self._decode_schedule = Schedule(self.tensor, workers, task_tokens=1, has_chunks=False, settings=settings)
-        self.tokens, self.append = 0, True
-        self.decoding, self.task_tokens, self.has_chunks = True, 1, False
-        self.tasks = 0
-        self.chunks: Sequence[Chunk] = ()
-        self.fills_pages = False
-        self._exact = True  # whether `tasks` and `chunks` are this step's, or a bound that later steps keep to
         self._filled = self.tensor  # its first rows, which take a while to slice
         self._lookahead = planning.Lookahead(extent, partial(devices.staged, device=device))
         self.prepared: dict[Any, Any] = {}  # a LayerGroup's calls on this plan, by layer, and its page writers
+        self.clear()
+
+    def clear(self) -> None:
+        """All rows of q are then padding."""
+        self.tensor[:2].zero_()
+        self.tokens, self.append, self.fills_pages = 0, True, False
+        self.decoding, self.task_tokens, self.has_chunks, self.tasks = True, 1, False, 0
+        self.chunks: Sequence[Chunk] = ()
+        self._exact = True  # whether `tasks` and `chunks` are this step's, or a bound that later steps keep to
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"prepared": {}, "_filled": self.tensor}  # they would be the original's

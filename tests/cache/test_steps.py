@@ -222,3 +222,14 @@ def test_a_decode_call_that_differs_from_the_last_is_prepared_anew(backend, chan
     for _ in range(2 if backend == "triton" else 40):
         checked_step(cache, {seq: 1}, q, k, v, scale=0.3 if change == "scale" else None)
     assert cache is original or same(snapshot(original), before)
+
+
+def test_prepared_calls_follow_their_sinks_and_their_drafts(backend):
+    cache = make_cache(backend, heads=1, dim=32)
+    a, b = (add(cache, *qkv(cache, n)[1:]) for n in (60, 9))
+    inputs, sinks = qkv(cache, 8), torch.ones(4, device=cache.device)
+    for counts in {a: 1, b: 1}, {a: 4, b: 4}, {a: 2, b: 6}, {a: 2, b: 2}, {a: 1, b: 1}:
+        checked_step(cache, counts, *inputs)
+    for own in sinks[:2], sinks[:2], sinks[2:], sinks[::2], sinks[::2], sinks[:2]._neg_view():
+        sinks += torch.arange(4, device=cache.device)
+        checked_step(cache, {a: 1}, *inputs, sinks=own)

@@ -11,7 +11,7 @@ import torch
 import torch._dynamo
 from torch.nn.attention import bias  # noqa: F401, it cannot be imported under a dispatch mode
 
-from kvquant.kernels.calls import preparing_nothing
+from kvquant.kernels.calls import Inputs
 from kvquant.kernels.reference import launch as reference
 from kvquant.kernels.triton import launch
 from mock_cuda import graphs, queue, tensors
@@ -45,6 +45,13 @@ class Device:
         pass
 
 
+def _prepare(inputs, storage, schedule, options, results):
+    def launch(q, k, v, out):
+        tensors.launch(reference.attend, Inputs(q, k, v), storage, schedule, options, results._replace(out=out))
+
+    return launch
+
+
 def install():
     torch._C._ensureCUDADeviceGuardSet()
     torch._C._set_only_lift_cpu_tensors(True)  # torch.tensor(..., device="cuda") then copies through the dispatcher
@@ -66,8 +73,8 @@ def install():
     torch.cuda.is_current_stream_capturing = queue.is_capturing
     torch.Generator, torch.compile = Generator, graphs.compile_to_a_graph
     torch.Tensor.pin_memory, torch.Tensor.is_pinned = tensors.pin_memory, tensors.is_pinned
-    for name in "attend", "write", "widen", "plan":
+    for name in "write", "widen", "plan":
         setattr(launch, name, partial(tensors.launch, getattr(reference, name)))
     launch.page_writer = lambda *args: partial(tensors.launch, reference.write_pages, *args)
-    launch.prepare = preparing_nothing(launch.attend)
+    launch.prepare = _prepare
     tensors.DeviceRules().__enter__()

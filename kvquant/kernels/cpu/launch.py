@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kvquant.format import cards
 from kvquant.format.layout import HEADER, Record, partial_floats
-from kvquant.kernels.calls import Inputs, Options, Results, Schedule, Storage, preparing_nothing
+from kvquant.kernels.calls import Inputs, Launch, Options, Results, Schedule, Storage
 from kvquant.kernels.cpu import arguments, compiled, noise, threads
 from kvquant.kernels.cpu.arguments import NEXT_TILE
 from kvquant.kernels.cpu.work import WORK
@@ -39,6 +39,10 @@ class _Workspace:
         self.area = torch.zeros(threads * WORK.size, dtype=torch.uint8, device="cpu")
         self.progress = (ctypes.c_int64 * (NEXT_TILE + 1))()
         self.fields = {"threads": threads, "work": self.area.data_ptr(), "progress": ctypes.addressof(self.progress)}
+
+    def pack(self, call: Fields) -> bytes:
+        call.update(self.fields)
+        return _CALL.pack(*call.values())
 
     def run(self, phase: int, call: bytes, count: int) -> None:
         self.progress[:] = [phase, 0, 0]
@@ -80,21 +84,20 @@ def _describe(record: Record) -> Fields:
     }
 
 
-def _describe_inputs(inputs: Inputs) -> Fields:
+def _add_inputs(call: Fields, inputs: Inputs) -> None:
     q, k, v = inputs
-    call: Fields = {"q": ctypes.addressof(_ZERO) if q is None else q.data_ptr(), "k": k.data_ptr(), "v": v.data_ptr()}
+    call["q"], call["k"], call["v"] = ctypes.addressof(_ZERO) if q is None else q.data_ptr(), k.data_ptr(), v.data_ptr()
     call["rows"], call["q_heads"], _ = (k if q is None else q).shape
     call["k_token_stride"], call["k_head_stride"], call["k_channel_stride"] = k.stride()
     call["v_token_stride"], call["v_head_stride"], call["v_channel_stride"] = v.stride()
     if q is not None:
         call["q_token_stride"], call["q_head_stride"], call["q_channel_stride"] = q.stride()
-    return call
 
 
-def _pack(storage: Storage, schedule: Schedule, workspace: _Workspace, own: Fields) -> bytes:
-    """`own` are the fields that differ between attending and writing."""
+def _describe_layer(storage: Storage, schedule: Schedule) -> Fields:
+    """All the fields, with those of the inputs, the options and the workspace still absent."""
     pages, recent, table = storage.pages, storage.recent, storage.table
-    call = _describe(storage.record) | workspace.fields | own
+    call = _describe(storage.record).copy()
     call["dtype"], call["element_bytes"] = _DTYPES[recent.dtype], recent.element_size()
     call["pages"], call["page_stride"] = pages.data_ptr(), pages.stride()[0]
     call["num_pages"], call["kv_heads"], _ = pages.shape
@@ -102,48 +105,50 @@ def _pack(storage: Storage, schedule: Schedule, workspace: _Workspace, own: Fiel
     call["table"], call["table_width"], call["table_stride"] = table.data_ptr(), table.shape[1], table.stride()[0]
     call["plan"], call["workers"] = schedule.plan.data_ptr(), schedule.workers
     call["task_tokens"], call["has_chunks"] = schedule.task_tokens, schedule.has_chunks
-    return _CALL.pack(*call.values())
+    return call
 
 
 def _address(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
 
-def attend(inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, results: Results) -> None:
-    out, lse, scratch = results
-    rows, heads, head_dim = out.shape
-    if rows == 0:
-        return
-    tasks = ctypes.c_int32.from_address(schedule.plan.data_ptr() + 4 * HEADER.tasks).value
-    floats = partial_floats(schedule.workers, tasks, schedule.task_tokens, heads, head_dim)
-    if scratch is None or scratch.numel() < floats:
-        scratch = out.new_empty(floats, dtype=torch.float32)
-    sinks = None if options.sinks is None else options.sinks.float()
-    slopes = None if options.slopes is None else options.slopes.float()
-    own, workspace = _describe_inputs(inputs), _workspace()
-    own["scale"], own["softcap"] = options.scale, options.softcap or 0
-    own["window"], own["aligned"] = options.window or 0, options.aligned or 0
-    own["sinks"], own["slopes"] = _address(sinks), _address(slopes)
-    own["out"], own["lse"], own["partials"] = out.data_ptr(), _address(lse), scratch.data_ptr()
-    call = _pack(storage, schedule, workspace, own)
-    workspace.run(arguments.READ, call, workspace.threads)
-    workspace.run(arguments.FINISH, call, workspace.threads if rows * heads * head_dim >= PARALLEL_ELEMENTS else 1)
+def prepare(inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, results: Results) -> Launch:
+    call, (_, lse, given) = _describe_layer(storage, schedule), results
+    _add_inputs(call, inputs)
+    rows, heads, head_dim = int(call["rows"]), int(call["q_heads"]), storage.record.head_dim
+    call["scale"], call["softcap"] = options.scale, options.softcap or 0
+    call["window"], call["aligned"], call["lse"] = options.window or 0, options.aligned or 0, _address(lse)
 
+    def launch(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+        tasks = ctypes.c_int32.from_address(schedule.plan.data_ptr() + 4 * HEADER.tasks).value
+        floats = partial_floats(schedule.workers, tasks, schedule.task_tokens, heads, head_dim)
+        scratch = out.new_empty(floats, dtype=torch.float32) if given is None or given.numel() < floats else given
+        sinks = None if options.sinks is None else options.sinks.float()
+        slopes = None if options.slopes is None else options.slopes.float()
+        call["q"], call["k"], call["v"], call["out"] = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr()
+        call["sinks"], call["slopes"], call["partials"] = _address(sinks), _address(slopes), scratch.data_ptr()
+        packed = (workspace := _workspace()).pack(call)
+        workspace.run(arguments.READ, packed, workspace.threads)
+        mergers = workspace.threads if rows * heads * head_dim >= PARALLEL_ELEMENTS else 1
+        workspace.run(arguments.FINISH, packed, mergers)
 
-prepare = preparing_nothing(attend)
+    return launch
 
 
 def write(inputs: Inputs, storage: Storage, schedule: Schedule, counts: bool) -> None:
     if len(inputs.k):
-        own, workspace = _describe_inputs(inputs) | {"counts": counts}, _workspace()
-        workspace.run(arguments.WRITE, _pack(storage, schedule, workspace, own), workspace.threads)
+        call, workspace = _describe_layer(storage, schedule), _workspace()
+        _add_inputs(call, inputs)
+        call["counts"] = counts
+        workspace.run(arguments.WRITE, workspace.pack(call), workspace.threads)
 
 
 def page_writer(storages: Sequence[Storage], schedule: Schedule) -> Callable[[], None]:
-    return partial(write_pages, storages, schedule)
+    return partial(_write_pages, storages, schedule)
 
 
-def write_pages(storages: Sequence[Storage], schedule: Schedule) -> None:
+def _write_pages(storages: Sequence[Storage], schedule: Schedule) -> None:
     workspace = _workspace()
     for storage in storages:
-        workspace.run(arguments.WRITE, _pack(storage, schedule, workspace, {"rows": ANY_ROWS}), workspace.threads)
+        call = _describe_layer(storage, schedule) | {"rows": ANY_ROWS}
+        workspace.run(arguments.WRITE, workspace.pack(call), workspace.threads)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvquant.format import cards
 from kvquant.format.layout import PAGE, SHORT_STEP
-from kvquant.kernels.calls import Inputs, Options, Results, Schedule, Storage, preparing_nothing
+from kvquant.kernels.calls import Inputs, Launch, Options, Results, Schedule, Storage
 from kvquant.kernels.reference import attention, planning, tokens
 
 plan = planning.plan
@@ -43,7 +43,9 @@ def attend(inputs: Inputs, storage: Storage, schedule: Schedule, options: Option
     tokens.count_call(schedule.plan, len(out))
 
 
-prepare = preparing_nothing(attend)
+def prepare(inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, results: Results) -> Launch:
+    _, lse, scratch = results
+    return lambda q, k, v, out: attend(Inputs(q, k, v), storage, schedule, options, Results(out, lse, scratch))
 
 
 def write(inputs: Inputs, storage: Storage, schedule: Schedule, counts: bool) -> None:

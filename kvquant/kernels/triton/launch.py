@@ -161,11 +161,6 @@ def prepare(inputs: Inputs, storage: Storage, schedule: Schedule, options: Optio
     return launch
 
 
-def attend(inputs: Inputs, storage: Storage, schedule: Schedule, options: Options, results: Results) -> None:
-    if results.out.shape[0]:
-        prepare(inputs, storage, schedule, options, results)(*inputs, results.out)
-
-
 def write(inputs: Inputs, storage: Storage, schedule: Schedule, counts: bool) -> None:
     (q, k, v), (pages, _, table, record, _) = inputs, storage
     rows, kv_heads, _ = k.shape
