@@ -92,6 +92,13 @@ def test_skipped_layers_are_exact(engine, skipped, exact):
     assert_right(found)
 
 
+def test_a_checkpoint_with_scales_for_each_kv_head(engine):
+    scales = {"num_bits": 8, "type": "float", "strategy": "attn_head", "symmetric": True, "dynamic": False}
+    scheme = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}, "kv_cache_scheme": scales}
+    found = engine("plain", new_tokens=4, kv_cache_dtype="bfloat16", hf_overrides={"quantization_config": scheme})
+    assert_right(found["intact"])
+
+
 def test_gemma_4(engine):
     found = engine("gemma4", new_tokens=7, kv_cache_memory_bytes=1 << 27, attention_backend="KVQUANT_FP8")["intact"]
     assert found["ranks"][0]["kv_source"] > 0
